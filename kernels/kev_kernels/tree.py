@@ -1,0 +1,191 @@
+"""The token tree: which rows of a pass continue which, and what they leave behind.
+
+    rows:  | trunk A (state) | A.q1 | A.q2 | trunk B (rest of a cached state) | B.q1 | ...
+
+Shapes use these letters throughout: T rows in the pass, N tokens, L layers of the kind in question,
+Hq and Hkv attention heads of width D, Hk and Hv DeltaNet heads of widths Dk and Dv, C convolution channels, W its width.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+Indices = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The keys and values of a run of tokens. Every prefix that holds those tokens shares it."""
+
+    keys: mx.array  # [L, N, Hkv, D]
+    values: mx.array
+
+    @property
+    def length(self) -> int:
+        return self.keys.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+class Recurrent(NamedTuple):
+    """What DeltaNet remembers. The first axis is layers in a `Prefix`, and prefixes or kept segments in a kernel."""
+
+    matrices: mx.array  # [..., Hv, Dv, Dk], fp32
+    tails: mx.array  # [..., W - 1, C]: the convolution's latest inputs, oldest first
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    """All that the mixers need of tokens computed in earlier passes. Never changed once made."""
+
+    blocks: tuple[Block, ...]
+    recurrent: Recurrent | None
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One or more consecutive tokens: a trunk if another segment continues it or it is kept, otherwise a branch."""
+
+    tokens: Indices
+    parent: Segment | Prefix | None = None
+    readouts: Sequence[int] = ()  # ascending offsets whose final hidden state is wanted
+    keep: bool = False  # return a `Prefix` that ends here
+
+
+class Group(NamedTuple):
+    """Consecutive queries whose segments have one parent, and so see the same earlier keys."""
+
+    queries: range
+    context: tuple[range, ...]  # key rows that every one of them sees, in token order
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """What attention may read: query i sees its group's context, then key rows `first[i]` to `last[i]` inclusive.
+
+    Key rows count the tree's cached blocks first, then the rows of the pass. `first` and `last` never decrease.
+    """
+
+    groups: list[Group]
+    first: Indices
+    last: Indices
+
+
+class Tree:
+    """The layout of one pass. Segments lie end to end in the order given, each after its parent."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = list(segments)
+        self.kept = [segment for segment in segments if segment.keep]
+        self.prefixes = list(dict.fromkeys(s.parent for s in segments if isinstance(s.parent, Prefix)))
+        self.blocks = list(dict.fromkeys(block for prefix in self.prefixes for block in prefix.blocks))
+        self.rows = _end_to_end({segment: len(segment.tokens) for segment in segments})
+        self.tokens = np.concatenate([segment.tokens for segment in segments])
+        self._cached_keys = sum(block.length for block in self.blocks)
+        self._taps: dict[int, tuple[Indices, Indices]] = {}
+
+    @cached_property
+    def trunks(self) -> list[Segment]:
+        """The segments whose final DeltaNet matrix is needed."""
+        parents = {segment.parent for segment in self.segments}
+        return [segment for segment in self.segments if segment.keep or segment in parents]
+
+    @cached_property
+    def positions(self) -> Indices:
+        """[T]: each row's place in its own sequence."""
+        starts = (sum(map(len, self._keys_through[segment.parent])) for segment in self.segments)
+        runs = [np.arange(start, start + len(s.tokens)) for start, s in zip(starts, self.segments, strict=True)]
+        return np.concatenate(runs, dtype=np.int32)
+
+    @cached_property
+    def readout_rows(self) -> Indices:
+        return np.array([self.rows[s].start + offset for s in self.segments for offset in s.readouts], np.int32)
+
+    @cached_property
+    def reach(self) -> Reach:
+        """For a query at every row."""
+        return self._reach({segment: range(len(segment.tokens)) for segment in self.segments})
+
+    @cached_property
+    def readout_reach(self) -> Reach:
+        """For queries at the read-out rows alone."""
+        return self._reach({segment: segment.readouts for segment in self.segments if segment.readouts})
+
+    def taps(self, width: int) -> tuple[Indices, Indices]:
+        """The convolution's inputs: [T, W] for each row (itself last), and [kept, W - 1] for each kept segment's tail.
+
+        They index the T rows, then W - 1 tail rows for each prefix, then one row of zeros.
+        """
+        if width not in self._taps:
+            total, reach = len(self.tokens), width - 1
+            tails: dict[Segment | Prefix | None, list[int]] = {None: [total + len(self.prefixes) * reach] * reach}
+            for index, prefix in enumerate(self.prefixes):
+                tails[prefix] = [total + index * reach + tap for tap in range(reach)]
+            history: list[int] = []
+            windows: list[int] = []
+            for segment, rows in self.rows.items():
+                windows += range(len(history), len(history) + len(rows))
+                history += [*tails[segment.parent], *rows]
+                tails[segment] = history[len(history) - reach :]
+            self._taps[width] = (
+                np.array(history, np.int32)[np.add.outer(windows, np.arange(width))],
+                np.array([tails[segment] for segment in self.kept], np.int32).reshape(len(self.kept), reach),
+            )
+        return self._taps[width]
+
+    @cached_property
+    def _keys_through(self) -> dict[Segment | Prefix | None, tuple[range, ...]]:
+        """The key rows from the start of a sequence to the end of each node."""
+        block_rows = _end_to_end({block: block.length for block in self.blocks})
+        through: dict[Segment | Prefix | None, tuple[range, ...]] = {None: ()}
+        for prefix in self.prefixes:
+            through[prefix] = join_ranges([block_rows[block] for block in prefix.blocks])
+        for segment in self.trunks:
+            rows = self.rows[segment]
+            own = range(self._cached_keys + rows.start, self._cached_keys + rows.stop)
+            through[segment] = join_ranges([*through[segment.parent], own])
+        return through
+
+    def _reach(self, offsets: dict[Segment, Sequence[int]]) -> Reach:
+        groups: list[Group] = []
+        first: list[int] = []
+        last: list[int] = []
+        for parent, siblings in groupby(offsets, lambda segment: segment.parent):
+            begin = len(first)
+            for segment in siblings:
+                start = self._cached_keys + self.rows[segment].start
+                first += [start] * len(offsets[segment])
+                last += [start + offset for offset in offsets[segment]]
+            groups.append(Group(range(begin, len(first)), self._keys_through[parent]))
+        return Reach(groups, np.array(first, np.int32), np.array(last, np.int32))
+
+
+def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:
+    """The same rows in the same order, with ranges that touch made one."""
+    joined: list[range] = []
+    for rows in ranges:
+        if joined and joined[-1].stop == rows.start:
+            joined[-1] = range(joined[-1].start, rows.stop)
+        else:
+            joined.append(rows)
+    return tuple(joined)
+
+
+Key = TypeVar("Key")
+
+
+def _end_to_end(lengths: dict[Key, int]) -> dict[Key, range]:
+    stops = accumulate(lengths.values())
+    return {key: range(stop - length, stop) for (key, length), stop in zip(lengths.items(), stops, strict=True)}
