@@ -3,7 +3,8 @@
     rows:  | trunk A (state) | A.q1 | A.q2 | trunk B (rest of a cached state) | B.q1 | ...
 
 Shapes use these letters throughout: T rows in the pass, N tokens, L layers of the kind in question,
-Hq and Hkv attention heads of width D, Hk and Hv DeltaNet heads of widths Dk and Dv, C convolution channels, W its width.
+Hq and Hkv attention heads of width D, Hk and Hv DeltaNet heads of widths Dk and Dv, and a convolution of
+C channels and W taps.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class Block:
     def length(self) -> int:
         return self.keys.shape[1]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
@@ -53,8 +54,13 @@ class Prefix:
     blocks: tuple[Block, ...]
     recurrent: Recurrent | None
 
+    @cached_property
+    def own_nbytes(self) -> int:
+        """Without the blocks, which other prefixes may share."""
+        return sum(part.nbytes for part in self.recurrent or ())
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Segment:
     """One or more consecutive tokens: a trunk if another segment continues it or it is kept, otherwise a branch."""
 

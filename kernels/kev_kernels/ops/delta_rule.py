@@ -1,0 +1,87 @@
+"""The gated delta rule over a batch of sequences: M <- g M;  M <- M + beta (v - M k) k^T;  o = M q."""
+
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from kev_kernels.device import on_gpu
+
+CHUNK = 32
+# (Hk, Hv) for which MLX has a GPU kernel at head width 128. For any other it loops over tokens.
+BUILT_IN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
+
+
+def padded_length(length: int) -> int:
+    """The next length that `delta_rule` takes: a power of two, or whole chunks."""
+    return 1 << (length - 1).bit_length() if length < CHUNK else -(-length // CHUNK) * CHUNK
+
+
+def delta_rule(
+    q: mx.array, k: mx.array, v: mx.array, log_decay: mx.array, beta: mx.array, matrix: mx.array | None
+) -> tuple[mx.array, mx.array]:
+    """q, k [B, N, Hk, Dk]; v [B, N, Hv, Dv]; log_decay, beta [B, N, Hv]; matrix [B or 1, Hv, Dv, Dk], or None for zeros.
+
+    Returns the outputs [B, N, Hv, Dv] and the final matrices [B, Hv, Dv, Dk]. Everything is fp32.
+    """
+    if on_gpu() and q.shape[-1] == v.shape[-1] == 128 and (q.shape[2], v.shape[2]) in BUILT_IN_HEADS:
+        if matrix is not None:
+            matrix = mx.broadcast_to(matrix, (len(q), *matrix.shape[1:]))
+        output, matrix = mx.fast.gated_delta_update(q, k, v, mx.exp(log_decay), beta, matrix)
+        return output, matrix
+    return _chunked(q, k, v, log_decay, beta, matrix)
+
+
+def _chunked(
+    q: mx.array, k: mx.array, v: mx.array, log_decay: mx.array, beta: mx.array, matrix: mx.array | None
+) -> tuple[mx.array, mx.array]:
+    """Within a chunk, the tokens' corrections solve one triangular system. Only the matrix passes between chunks."""
+    batch, length, key_heads, key_dim = k.shape
+    value_heads, value_dim = v.shape[2:]
+    size = min(length, CHUNK)
+
+    def in_chunks(x: mx.array) -> mx.array:  # [B, N, H, D] -> [chunks, B, Hk, H / Hk, size, D]
+        x = x.reshape(batch, length // size, size, key_heads, -1, x.shape[-1])
+        return mx.contiguous(x.transpose(1, 0, 3, 4, 2, 5))
+
+    q, k, v, log_decay, beta = map(in_chunks, (q, k, v, log_decay[..., None], beta[..., None]))
+    # Summed for each pair of tokens: a difference of two running sums would lose the small ones.
+    between = mx.exp(mx.cumsum(log_decay * mx.tri(size, size, -1), axis=-2)) * mx.tri(size, size, 0)
+    since_start, until_end = mx.exp(mx.cumsum(log_decay, axis=-2)), between[..., -1, :, None]
+    solve = _invert_unit_lower(beta * between * (k @ k.mT)) * beta.mT
+    mix = between * (q @ k.mT)
+
+    if matrix is not None:
+        matrix = matrix.reshape(-1, key_heads, value_heads // key_heads, value_dim, key_dim)
+    outputs = []
+    chunks = (mx.split(x, length // size) for x in (q, k, v, solve, mix, since_start, until_end))
+    for q, k, v, solve, mix, since_start, until_end in zip(*chunks, strict=True):
+        corrections = solve @ (v if matrix is None else v - since_start * (k @ matrix.mT))
+        output, learned = mix @ corrections, (corrections * until_end).mT @ k
+        outputs.append(output if matrix is None else output + since_start * (q @ matrix.mT))
+        matrix = learned if matrix is None else learned + since_start[..., -1:, :] * matrix
+    assert matrix is not None
+    return (
+        mx.concatenate(outputs).transpose(1, 0, 4, 2, 3, 5).reshape(batch, length, value_heads, value_dim),
+        matrix.reshape(batch, value_heads, value_dim, key_dim),
+    )
+
+
+def _invert_unit_lower(a: mx.array) -> mx.array:
+    """(I + the strictly lower part of a)^-1, by doubling the inverted diagonal blocks.
+
+    MLX's inverses have no gradient, and repeated squaring is unstable when keys are nearly identical.
+    """
+    size = a.shape[-1]
+    inverse = mx.eye(size) - a * mx.array(_corners(size, 1))
+    for level in range(1, size.bit_length() - 1):
+        inverse = inverse - inverse @ (a * mx.array(_corners(size, 1 << level))) @ inverse
+    return inverse
+
+
+@cache
+def _corners(size: int, block: int) -> NDArray[np.float32]:
+    """Ones in the lower left quarter of each diagonal square of side 2 * block."""
+    index = np.arange(size) // block
+    return ((index[:, None] % 2 == 1) & (index[:, None] - 1 == index)).astype(np.float32)

@@ -1,0 +1,31 @@
+"""The command line. Commands import what they need when they run, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from kev_mlx.cli.ask import ask
+from kev_mlx.errors import KevError
+from kev_mlx.machine import require_mlx
+
+app = typer.Typer(
+    help="Kev decision models on Apple Silicon.\n\nExample: kev-mlx ask --model demo examples/ticket.json",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.callback()(require_mlx)
+app.command()(ask)
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if not isinstance(error, KevError | OSError):
+            from kev_convert.errors import CheckpointError
+
+            if not isinstance(error, CheckpointError):
+                raise
+        sys.exit(f"kev-mlx: {error}")

@@ -1,0 +1,84 @@
+"""The prefix cache: immutable snapshots of states, found by longest prefix and bounded in bytes.
+
+Entries share their blocks of keys and values by reference, so any of them can go at any time, even in mid-request.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kev_kernels.tree import Block, Prefix
+from kev_mlx.engine.job import Point
+
+SNAPSHOTS_PER_STATE = 4  # a DeltaNet snapshot is tens of megabytes whatever its length
+ENTRIES_PER_STATE = 2  # the usual number: one at the end, one just before it
+SHORT = 2  # a state cannot evict one more than this many times as long...
+IDLE_SECONDS = 600  # ...until that one has gone unused for this long
+
+
+@dataclass(eq=False)
+class Entry:
+    point: Point
+    prefix: Prefix
+    state_length: int  # of the whole state that it was cut from
+    used: float
+    hits: int = 0
+
+
+class PrefixCache:
+    def __init__(self, capacity: int, states: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.capacity, self.states = capacity, states
+        self.nbytes = 0
+        self._clock = clock
+        self._entries: dict[bytes, Entry] = {}  # least recently used first
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def enabled(self) -> bool:
+        return self.capacity > 0 and self.states > 0
+
+    def points(self) -> list[Point]:
+        return [entry.point for entry in self._entries.values()]
+
+    def record_hit(self, point: Point) -> None:
+        if entry := self._entries.pop(point.key, None):
+            entry.used, entry.hits = self._clock(), entry.hits + 1
+            self._entries[point.key] = entry
+
+    def store(self, key: bytes, prefix: Prefix, state_length: int) -> None:
+        if key in self._entries:
+            return
+        now = self._clock()
+        new = Entry(Point(key, prefix), prefix, state_length, now)
+        spare = self._spare_ancestors(key)
+        others = [entry for entry in reversed(self._entries.values()) if entry not in spare]
+        protected = {e for e in others if e.state_length > SHORT * state_length and now - e.used < IDLE_SECONDS}
+        kept, nbytes = self._fit([*protected, new, *(entry for entry in others if entry not in protected)])
+        if new in kept:
+            self._entries = {entry.point.key: entry for entry in (*self._entries.values(), new) if entry in kept}
+            self.nbytes = nbytes
+
+    def clear(self) -> None:
+        self._entries, self.nbytes = {}, 0
+
+    def _spare_ancestors(self, key: bytes) -> list[Entry]:
+        """The snapshots along this state beyond its share: those that others reused least, but never the nearest."""
+        ancestors = [entry for other, entry in self._entries.items() if key.startswith(other)]
+        candidates = sorted(ancestors, key=lambda entry: entry.point.length)[:-1]
+        candidates.sort(key=lambda entry: (entry.hits, entry.used), reverse=True)
+        return candidates[SNAPSHOTS_PER_STATE - 2 :]
+
+    def _fit(self, entries: Iterable[Entry]) -> tuple[set[Entry], int]:
+        """As many of the entries as there is room for, in the order given, and their bytes."""
+        kept: set[Entry] = set()
+        blocks: set[Block] = set()
+        total = 0
+        for entry in entries:
+            cost = entry.prefix.own_nbytes + sum([block.nbytes for block in entry.prefix.blocks if block not in blocks])
+            if total + cost <= self.capacity and len(kept) < self.states * ENTRIES_PER_STATE:
+                kept.add(entry)
+                blocks.update(entry.prefix.blocks)
+                total += cost
+        return kept, total

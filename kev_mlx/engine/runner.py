@@ -1,0 +1,54 @@
+"""Runs passes on the model. All of the engine's tensors are here, and all on the MLX thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from kev_kernels.device import fused
+from kev_kernels.route import Route
+from kev_kernels.tree import Prefix, Segment, Tree
+from kev_mlx.engine.job import Floats
+from kev_mlx.models import Backbone, PointerHead
+
+# How the CPU allocator, the Metal allocator and a failed Metal command buffer word it.
+OUT_OF_MEMORY = ("malloc]", "Insufficient Memory", "OutOfMemory")
+
+
+@dataclass
+class Runner:
+    backbone: Backbone
+    head: PointerHead
+    dtype: mx.Dtype
+    route: Route
+
+    def run(self, segments: Sequence[Segment], wide: bool) -> tuple[Floats, dict[Segment, Prefix]]:
+        """The read-out rows and kept prefixes, evaluated. Raises `OverflowError` or `MemoryError`."""
+        try:
+            hidden, prefixes = self.backbone(Tree(segments), mx.float32 if wide else self.dtype, self.route)
+            new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
+            finite = [_all_finite(*arrays) for arrays in new]
+            mx.eval(hidden, new, finite)
+        except RuntimeError as error:
+            if any(words in str(error) for words in OUT_OF_MEMORY):
+                raise MemoryError(str(error)) from None
+            raise
+        readouts = np.array(hidden)
+        if not (all(finite) and np.isfinite(readouts).all()):
+            raise OverflowError
+        return readouts, prefixes
+
+    def logits(self, readouts: Floats, option_counts: Sequence[int]) -> list[Floats]:
+        """A few rows, already on the host, so the CPU answers sooner than another trip to the GPU."""
+        with mx.stream(mx.cpu):
+            logits = np.array(self.head(mx.array(readouts), option_counts))
+        return np.split(logits, np.cumsum(option_counts[:-1], dtype=int))
+
+    def release_memory(self) -> None:
+        mx.clear_cache()
+
+
+@fused
+def _all_finite(*arrays: mx.array) -> mx.array:
+    return mx.stack([mx.isfinite(array).all() for array in arrays]).all()

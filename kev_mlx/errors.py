@@ -1,0 +1,36 @@
+"""Errors whose message is meant for the user."""
+
+from typing import NamedTuple
+
+
+class KevError(Exception):
+    """Something the user can mend. The message names the cause."""
+
+
+class Problem(NamedTuple):
+    loc: tuple[str | int, ...]  # the path to the field within the request
+    msg: str  # never repeats the request's text
+    type: str = "value_error"
+
+
+class RequestError(KevError, ValueError):
+    """A request that can never be answered as it stands."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "; ".join(f"{'.'.join(map(str, loc)) or 'request'}: {msg}" for loc, msg, _ in self.problems)
+
+
+class BusyError(KevError):
+    """The queue is full. The same request may succeed later."""
+
+    def __init__(self, retry_after: float) -> None:
+        super().__init__("The queue is full. Try again shortly.")
+        self.retry_after = retry_after  # seconds until there should be room
+
+
+class ModelError(KevError):
+    """The model could not compute a valid request: memory ran out, or even fp32 overflowed."""

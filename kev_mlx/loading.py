@@ -1,0 +1,103 @@
+"""From a model's name to a warm engine."""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+import kev_convert
+from kev_convert import Converted, Geometry
+from kev_kernels.choice import AttentionShape, DeltaShape, choose_route
+from kev_kernels.route import Route
+from kev_kernels.tree import Segment
+from kev_mlx.engine import Engine, on_mlx_thread
+from kev_mlx.engine.cache import PrefixCache
+from kev_mlx.engine.runner import Runner
+from kev_mlx.kev import Kev
+from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.protocol.encoder import Encoder
+from kev_mlx.settings import Settings
+
+BUFFER_POOL_BYTES = 2**30  # uncapped, MLX keeps a freed buffer of every size that it has ever used
+MOST_CACHE_BYTES = 8 * 2**30
+
+
+def load(
+    model: str | Path | None = None,
+    *,
+    base: str | Path | None = None,
+    bits: int | None = None,
+    route: Route | None = None,
+    **settings: Any,
+) -> Kev:
+    """Load a model by short name (`4b`), Hub id[@revision], release folder or converted folder.
+
+    A release is downloaded and converted the first time. `base` is a local copy of its base model, `bits` quantizes
+    it, `route` replaces the choice of kernels, and the other keywords are the fields of `Settings`.
+    """
+    chosen = Settings.from_environment(**settings)
+    name = str(model) if model is not None else default_model()
+    converted = kev_convert.resolve(name, base=Path(base) if base else None, dtype=chosen.dtype, bits=bits)
+    return open_converted(converted, chosen, route)
+
+
+def default_model() -> str:
+    if name := os.environ.get("KEV_MODEL"):
+        return name
+    name = kev_convert.default_model()
+    print(f"No model was named, so using {name}. `kev-mlx models` lists the others.", file=sys.stderr)
+    return name
+
+
+def open_converted(converted: Converted, settings: Settings, route: Route | None = None) -> Kev:
+    encoder = Encoder(converted.tokenizer(), date_facts=settings.date_facts, truncate_states=settings.truncate_states)
+    dtype = getattr(mx, settings.dtype or converted.manifest.dtype)
+    route = route or route_for(converted.geometry, dtype)
+
+    def build() -> Engine:
+        backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()))
+        backbone.load(converted.weights(), converted.manifest.bits)
+        return start_engine(backbone, converted.head(), dtype, route, settings)
+
+    return Kev(converted.manifest, settings, encoder, on_mlx_thread(build))
+
+
+def route_for(geometry: Geometry, dtype: mx.Dtype) -> Route:
+    """The kernels that have proved right and fastest on this machine."""
+    delta = geometry.delta
+    return choose_route(
+        AttentionShape(geometry.query_heads, geometry.kv_heads, geometry.head_dim),
+        delta and DeltaShape(delta.key_heads, delta.value_heads, delta.key_dim, delta.value_dim, delta.conv_width),
+        dtype,
+    )
+
+
+def start_engine(
+    backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route, settings: Settings
+) -> Engine:
+    """Call this on the MLX thread."""
+    mx.set_cache_limit(BUFFER_POOL_BYTES)
+    if working_set := mx.device_info().get("max_recommended_working_set_size"):
+        mx.set_wired_limit(int(working_set))  # or macOS may page the weights out between requests
+    runner = Runner(backbone, PointerHead.from_weights(head), dtype, route)
+    mx.eval(backbone.parameters(), runner.head.parameters())
+    _warm_up(runner)
+    # A third of what the loaded models leave; passes and other programs need the rest.
+    spare = min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - mx.get_active_memory()) // 3)
+    capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)
+    return Engine(runner, PrefixCache(capacity, settings.cache_states), settings)
+
+
+def _warm_up(runner: Runner) -> None:
+    """A new state and then a cached one, so that no request waits for their kernels to be built."""
+    tokens = np.arange(4, dtype=np.int32)
+    trunk = Segment(tokens, keep=True)
+    with suppress(OverflowError):  # requests will meet it too, and be repeated in fp32
+        _, prefixes = runner.run([trunk, Segment(tokens, trunk, [2, 3])], wide=False)
+        readouts, _ = runner.run([Segment(tokens, prefixes[trunk], [2, 3])], wide=False)
+        runner.logits(readouts, [1])

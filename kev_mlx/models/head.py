@@ -1,0 +1,30 @@
+"""Kev's pointer head: a question's DECIDE row points at one of its options' CLOSE rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+
+class PointerHead(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.q = nn.Linear(hidden, width)
+        self.k = nn.Linear(hidden, width)
+
+    @classmethod
+    def from_weights(cls, weights: Mapping[str, mx.array]) -> Self:
+        width, hidden = weights["q.weight"].shape
+        head = cls(hidden, width)
+        head.load_weights(list(weights.items()))
+        return head
+
+    def __call__(self, readouts: mx.array, option_counts: Sequence[int]) -> mx.array:
+        """Every option's logit at temperature 1, end to end. Each question has a row per option, then one more."""
+        question = np.repeat(np.arange(len(option_counts)), option_counts)
+        decide_rows = np.cumsum(np.add(option_counts, 1)) - 1
+        queries = self.q(readouts[mx.array(decide_rows)])[mx.array(question)]
+        keys = self.k(readouts[mx.array(np.arange(len(question)) + question)])
+        return (queries * keys).sum(-1) * float(keys.shape[-1] ** -0.5)

@@ -1,0 +1,59 @@
+"""JSON values and questions as the text that the model reads. Any deviation changes answers without an error."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kev_mlx.errors import Problem, RequestError
+from kev_mlx.protocol.request import Choice, Noul, Question
+
+MAX_DEPTH = 32
+Location = tuple[str | int, ...]
+
+
+class RenderedQuestion(NamedTuple):
+    type: str
+    instruction: str
+    keys: list[str]  # what the answer calls each option
+    options: list[str]
+
+
+def render(value: Any, location: Location, depth: int = 0) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float):
+        return str(value)
+    if not isinstance(value, Mapping | list | tuple):
+        raise RequestError(Problem(location, f"Kev reads text and JSON values, not {type(value).__name__} objects"))
+    if depth == MAX_DEPTH:
+        raise RequestError(Problem(location, f"Nested deeper than the limit of {MAX_DEPTH} levels"))
+    indent = "  " * depth
+    if not isinstance(value, Mapping):
+        return "\n".join([indent + "- " + render(item, location, depth + 1).lstrip() for item in value])
+    lines = []
+    for key, item in value.items():
+        separator = ":\n" if isinstance(item, Mapping | list | tuple) else ": "
+        lines.append(f"{indent}{key}{separator}" + render(item, location, depth + 1))
+    return "\n".join(lines)
+
+
+def render_question(name: str, question: Question) -> RenderedQuestion:
+    location = ("questions", name, "criteria")
+
+    def labelled(label: str, description: Any) -> str:
+        return label if description is None or description == "" else f"{label}: " + render(description, location)
+
+    if isinstance(question, Noul):
+        criteria = question.criteria or {}
+        keys, options = (
+            ["false", "true"],
+            [labelled("no", criteria.get("false")), labelled("yes", criteria.get("true"))],
+        )
+    elif isinstance(question, Choice):
+        keys, options = list(question.criteria), [labelled(*option) for option in question.criteria.items()]
+    else:
+        options = [render(level, location) for level in question.criteria]
+        keys = [str(level) for level in range(len(options))]
+    instruction = render(question.instructions, ("questions", name, "instructions"))
+    return RenderedQuestion(question.type, instruction, keys, options)

@@ -1,0 +1,104 @@
+"""The response types, and the answer that a question's probabilities make. Fields are in wire order."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from kev_mlx.protocol.render import RenderedQuestion
+
+DECIMALS = 4
+
+
+class NoulAnswer(BaseModel):
+    type: Literal["noul"] = "noul"
+    noul: float = Field(description="The probability of yes.")
+
+
+class ChoiceAnswer(BaseModel):
+    type: Literal["choice"] = "choice"
+    choice: str
+    confidence: float
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(BaseModel):
+    type: Literal["score"] = "score"
+    score: float = Field(description="The expected level, counted from 0.")
+    legend: dict[str, str]
+    probabilities: dict[str, float]
+    confidence: float
+
+
+Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+WhenTruncating = Field(None, description="Only when long states are truncated.", exclude_if=lambda value: value is None)
+
+
+class StateUsage(BaseModel):
+    state_tokens: int
+    state_tokens_used: int
+
+
+class Usage(BaseModel):
+    input_tokens: int
+    output_tokens: int
+    state_tokens: int | None = WhenTruncating
+    state_tokens_used: int | None = WhenTruncating
+
+
+class Response(BaseModel):
+    model: str
+    answers: dict[str, Answer]
+    usage: Usage
+    latency_ms: float = Field(description="Model time of the passes that the request ran in.")
+    truncated: bool | None = WhenTruncating
+
+
+class PermuteRun(BaseModel):
+    order: list[str]
+    probabilities: dict[str, float]
+    choice: str
+    latency_ms: float
+
+
+class PermuteResponse(BaseModel):
+    runs: list[PermuteRun]
+    argmax_stable: bool
+    spread: dict[str, float]
+    truncated: bool | None = WhenTruncating
+    usage: StateUsage | None = WhenTruncating
+
+
+def answer(question: RenderedQuestion, probabilities: Sequence[float]) -> Answer:
+    """Every figure comes from the unrounded probabilities."""
+    if question.type == "noul":
+        return NoulAnswer(noul=round(probabilities[1], DECIMALS))
+    if question.type == "choice":
+        return choice_answer(question.keys, probabilities)
+    levels, total, top = range(len(probabilities)), sum(probabilities), _top(probabilities)
+    distance = sum(p / total * abs(level - top) for level, p in enumerate(probabilities))
+    uniform_distance = sum(abs(level - levels[-1] / 2) for level in levels) / len(levels)
+    return ScoreAnswer(
+        score=round(sum(level * p for level, p in enumerate(probabilities)), DECIMALS),
+        legend=dict(zip(question.keys, question.options, strict=True)),
+        probabilities=_rounded(question.keys, probabilities),
+        confidence=round(max(0, 1 - distance / uniform_distance), DECIMALS) if len(levels) > 1 else 1,
+    )
+
+
+def choice_answer(names: Sequence[str], probabilities: Sequence[float]) -> ChoiceAnswer:
+    chance, top = 1 / len(names), _top(probabilities)
+    lead = max(0, probabilities[top] / sum(probabilities) - chance)
+    return ChoiceAnswer(
+        choice=names[top],
+        confidence=round(lead / (1 - chance), DECIMALS) if len(names) > 1 else 1,
+        probabilities=_rounded(names, probabilities),
+    )
+
+
+def _top(probabilities: Sequence[float]) -> int:
+    return probabilities.index(max(probabilities))
+
+
+def _rounded(keys: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
+    return {key: round(p, DECIMALS) for key, p in zip(keys, probabilities, strict=True)}

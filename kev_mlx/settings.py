@@ -1,0 +1,55 @@
+"""How a loaded model reads requests and spends memory. Each setting can also come from its variable."""
+
+import os
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from kev_mlx.errors import KevError
+from kev_mlx.protocol.request import MAX_ORDERS
+
+VARIABLES = {
+    "dtype": "KEV_DTYPE",
+    "temperature": "KEV_TEMPERATURE",
+    "date_facts": "KEV_DATE_FACTS",
+    "truncate_states": "KEV_TRUNCATE_STATES",
+    "cache_mb": "KEV_CACHE_MB",
+    "cache_states": "KEV_PREFIX_CACHE",
+    "cache_min_tokens": "KEV_PREFIX_MIN_TOKENS",
+    "cache_max_tokens": "KEV_PREFIX_MAX_TOKENS",
+    "pass_tokens": "KEV_PASS_TOKENS",
+}
+UPSTREAM_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dtype: Literal["float16", "bfloat16", "float32"] | None = None
+    temperature: float | None = Field(None, ge=1e-3, allow_inf_nan=False)  # replaces the checkpoint's
+    date_facts: bool = False
+    truncate_states: bool = False
+    orders: int = Field(1, ge=1, le=MAX_ORDERS)  # option orders to average each choice question over
+    cache_mb: float | None = Field(None, ge=0, allow_inf_nan=False)  # None: a share of what the weights leave
+    cache_states: int = Field(64, ge=0)
+    cache_min_tokens: int = Field(32, ge=0)  # a shorter state is cheaper to compute than its snapshot is to keep
+    cache_max_tokens: int = Field(65_536, ge=0)
+    pass_tokens: int = Field(1024, ge=1)
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _spell_out(cls, dtype: Any) -> Any:
+        return UPSTREAM_DTYPES.get(dtype, dtype)
+
+    @classmethod
+    def from_environment(cls, **given: Any) -> Self:
+        """A given value other than None wins over its variable."""
+        given = {name: value for name, value in given.items() if value is not None}
+        found = {name: value for name, variable in VARIABLES.items() if (value := os.environ.get(variable))}
+        try:
+            return cls(**found | given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            source = name if name in given else VARIABLES[name]
+            raise KevError(f"{source} cannot be {first['input']!r}. {first['msg']}.") from None
