@@ -1,0 +1,53 @@
+"""Kev's release format and kev-mlx's converted format: find, read, merge, quantize, write."""
+
+from kev_convert.adapter import Adapter
+from kev_convert.backbone import ArrayWeights, Backbone, Weights, open_base
+from kev_convert.budget import default_dtype, default_model, memory_needed, usable_memory
+from kev_convert.cache import home
+from kev_convert.checkpoint import Checkpoint, open_checkpoint, write_release
+from kev_convert.config import geometry_config, read_geometry
+from kev_convert.converted import Converted
+from kev_convert.errors import CheckpointError
+from kev_convert.geometry import DeltaGeometry, Geometry
+from kev_convert.head import Head
+from kev_convert.manifest import Check, Manifest
+from kev_convert.precision import Precision
+from kev_convert.releases import DEMO, RELEASES, release_name
+from kev_convert.resolving import convert, find_converted, open_source, resolve
+from kev_convert.synthetic import RandomModel
+from kev_convert.temperature import save_with_temperature
+
+__all__ = [
+    "DEMO",
+    "RELEASES",
+    "Adapter",
+    "ArrayWeights",
+    "Backbone",
+    "Check",
+    "Checkpoint",
+    "CheckpointError",
+    "Converted",
+    "DeltaGeometry",
+    "Geometry",
+    "Head",
+    "Manifest",
+    "Precision",
+    "RandomModel",
+    "Weights",
+    "convert",
+    "default_dtype",
+    "default_model",
+    "find_converted",
+    "geometry_config",
+    "home",
+    "memory_needed",
+    "open_base",
+    "open_checkpoint",
+    "open_source",
+    "read_geometry",
+    "release_name",
+    "resolve",
+    "save_with_temperature",
+    "usable_memory",
+    "write_release",
+]

@@ -1,0 +1,120 @@
+"""Converted models under KEV_MLX_HOME: one folder per source, holding one conversion per precision."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from kev_convert.conversion import sha256
+from kev_convert.errors import CheckpointError
+from kev_convert.files import read_json, remove_folder, say, write_json
+from kev_convert.head import HEAD
+from kev_convert.origin import MANIFEST, HubId
+
+PUBLISHED = "published"  # the name of a converted model that was fetched as it is
+_RECORD = "cached.json"
+_MODEL_FILES = (".json", ".safetensors", ".pt")
+
+
+def home() -> Path:
+    return Path(os.environ.get("KEV_MLX_HOME") or user_cache_path("kev-mlx")).expanduser()
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides a conversion, but for its precision."""
+
+    location: Path | HubId
+    base: Path | None = None
+    lora_scale: float = 1.0
+
+    def entry(self, variant: object) -> Path:
+        name = self.location.name if isinstance(self.location, Path) else self.location.repo
+        digest = hashlib.sha256(os.fsencode(f"{self.location}\0{self.base}\0{self.lora_scale}")).hexdigest()
+        return (
+            home() / "models" / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name).strip('.')[:60]}-{digest[:16]}" / str(variant)
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One conversion in the cache."""
+
+    folder: Path
+    model: str
+    identity: Identity
+    stamps: dict[str, str]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.iterdir())
+
+    @property
+    def fresh(self) -> bool:
+        """A folder that it was made from may be gone, but may not have changed."""
+        return all(stamp(Path(folder)) == old for folder, old in self.stamps.items() if Path(folder).is_dir())
+
+    def remove(self) -> None:
+        with exclusive(self.folder):
+            remove_folder(self.folder)
+
+
+def stamp(folder: Path) -> str:
+    """Changes whenever a model file does: even `cp -p` moves the change time. For coarse clocks, the head is hashed."""
+    parts = [sha256(folder / name) for name in (HEAD, MANIFEST) if (folder / name).is_file()]
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            status = path.stat()
+            parts.append(f"{path.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
+
+
+def write_record(folder: Path, model: str, identity: Identity, stamps: dict[str, str]) -> None:
+    location = identity.location
+    record = {
+        "model": model,
+        "location": str(location) if isinstance(location, Path) else [location.repo, location.revision],
+        "base": identity.base and str(identity.base),
+        "lora_scale": identity.lora_scale,
+        "stamps": stamps,
+    }
+    write_json(folder / _RECORD, record)
+
+
+def read_entry(folder: Path) -> Entry | None:
+    try:
+        record = read_json(folder / _RECORD)
+        location = Path(record["location"]) if isinstance(record["location"], str) else HubId(*record["location"])
+        identity = Identity(location, record["base"] and Path(record["base"]), record["lora_scale"])
+        return Entry(folder, record["model"], identity, record["stamps"])
+    except (CheckpointError, KeyError, TypeError):
+        return None
+
+
+def cached_entries() -> list[Entry]:
+    return [entry for folder in sorted(home().glob("models/*/[!.]*/")) if (entry := read_entry(folder))]
+
+
+@contextmanager
+def exclusive(entry: Path) -> Iterator[None]:
+    """One process at a time works on a source; the next then finds its result."""
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(entry.parent / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            say("Waiting for another conversion of this model")
+            lock.acquire()
+    except OSError as error:
+        raise CheckpointError(f"Cannot write in {home()} ({error}). Set KEV_MLX_HOME to another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,141 @@
+"""Writing a converted folder, a block of rows at a time."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from kev_convert.adapter import ADAPTER_WEIGHTS
+from kev_convert.backbone import shard_names
+from kev_convert.budget import default_dtype, require_disk
+from kev_convert.checkpoint import Checkpoint
+from kev_convert.config import CONFIG, geometry_config
+from kev_convert.converted import HEAD_TENSORS, Converted, mlx_lm_prefix
+from kev_convert.errors import CheckpointError
+from kev_convert.files import say, write_json
+from kev_convert.head import HEAD
+from kev_convert.manifest import Manifest, Provenance, write_manifest
+from kev_convert.origin import MANIFEST, Origin
+from kev_convert.precision import GROUP_SIZE, Precision, narrowed
+from kev_convert.tensors import INDEX, Array, Blocks, row_blocks, write_shards, write_tensors
+from kev_convert.tokenizer import TOKENIZER, write_tokenizer
+
+Source = Checkpoint | Converted
+
+
+def fetch_converted(origin: Origin) -> Converted:
+    return Converted.open(origin.fetch(MANIFEST, CONFIG, INDEX, TOKENIZER, HEAD_TENSORS, *shard_names(origin)))
+
+
+def choose_precision(source: Source | None, dtype: str | None, bits: int | None) -> Precision:
+    """What was asked for; else what a converted source has; else the platform's default."""
+    if not isinstance(source, Converted):
+        return Precision(dtype or default_dtype(), bits)
+    own = source.manifest
+    if bits and own.bits and bits != own.bits:
+        raise CheckpointError(f"{source.folder} is quantized to {own.bits} bits. Convert {own.source} itself instead.")
+    return Precision(dtype or own.dtype, own.bits if bits is None else bits)
+
+
+def require_space(model: str, source: Source, precision: Precision, out: Path) -> None:
+    downloads = []
+    if isinstance(source, Checkpoint):
+        files = [(source.origin, [ADAPTER_WEIGHTS, TOKENIZER]), (source.backbone.origin, source.backbone.shards)]
+        downloads = [(origin.folder, origin.bytes_to_fetch(names)) for origin, names in files]
+    require_disk(model, source.geometry, precision, out, downloads)
+
+
+def write_converted(folder: Path, model: str, source: Source, precision: Precision) -> None:
+    """Fill an empty folder. Whatever is small is read, and so checked, before any shard is downloaded."""
+    geometry, plan = source.geometry, precision.plan(source.geometry)
+    tokenizer = source.tokenizer()
+    write_tokenizer(folder, tokenizer)
+    del tokenizer  # a real one takes hundreds of megabytes
+    own_tokenizer = (source.origin.folder if isinstance(source, Checkpoint) else source.folder) / TOKENIZER
+    if own_tokenizer.exists():
+        shutil.copyfile(own_tokenizer, folder / TOKENIZER)  # byte for byte, so that its hash can be compared
+
+    blocks: Blocks = precision.blocks(source)
+    if isinstance(source, Checkpoint):
+        manifest, head = _describe(model, source, precision), source.head.tensors
+        source.backbone.read("norm.weight")  # downloads show their own progress, so finish them before ours starts
+    else:
+        manifest, head = _redescribe(source.manifest, precision), source.head_tensors
+        if source.manifest.bits:
+            blocks = _recast(source, precision)
+    write_tensors(folder / HEAD_TENSORS, head)
+
+    prefix = mlx_lm_prefix(geometry)
+    blocks = _with_progress(blocks, sum(spec.nbytes for spec in plan.values()), f"Converting {model} to {precision}")
+    write_shards(folder, {prefix + name: spec for name, spec in plan.items()}, ((prefix + n, b) for n, b in blocks))
+    config = geometry_config(geometry) | {"dtype": precision.dtype}
+    if precision.bits:
+        quantization = {"group_size": GROUP_SIZE, "bits": precision.bits, "mode": "affine"}
+        config |= {"quantization": quantization, "quantization_config": quantization}
+    write_json(folder / CONFIG, config)
+    write_manifest(folder, manifest)
+
+
+def _describe(model: str, source: Checkpoint, precision: Precision) -> Manifest:
+    head, adapter, hub, base_hub = source.head, source.adapter, source.origin.hub, source.backbone.origin.hub
+    fit = head.notes.get("temperature_fit")
+    return Manifest(
+        source=model,
+        base=head.base,
+        base_revision=head.base_revision,
+        lora=adapter.rank if adapter else 0,
+        release_date=source.origin.release_date(),
+        temperature=head.temperature,
+        temperature_fit=json.loads(json.dumps(fit, default=str, skipkeys=True)) if isinstance(fit, dict) else None,
+        dtype=precision.dtype,
+        bits=precision.bits,
+        provenance=Provenance(
+            repo=hub.repo if hub else None,
+            commit=hub.revision if hub else None,
+            base_commit=base_hub.revision if adapter and base_hub else None,
+            head_sha256=sha256(source.origin.folder / HEAD),
+            adapter_sha256=sha256(source.origin.folder / ADAPTER_WEIGHTS) if adapter else None,
+            lora_scale=source.lora_scale,
+            converter=f"kev-mlx {version('kev-mlx')}",
+        ),
+    )
+
+
+def _redescribe(old: Manifest, precision: Precision) -> Manifest:
+    if precision == old.precision:
+        return old
+    rounded_to = old.provenance.rounded_to or (old.dtype if old.dtype not in ("float32", precision.dtype) else None)
+    provenance = replace(old.provenance, rounded_to=rounded_to)
+    return replace(old, dtype=precision.dtype, bits=precision.bits, check=None, provenance=provenance)
+
+
+def _recast(source: Converted, precision: Precision) -> Iterator[tuple[str, Array]]:
+    """A quantized model in another type: the packed values stay as they are."""
+    for name, spec in precision.plan(source.geometry).items():
+        for rows in row_blocks(spec.shape):
+            yield name, narrowed(name, source.stored[name].read(rows), spec)
+
+
+def _with_progress(blocks: Blocks, total: int, title: str) -> Iterator[tuple[str, Array]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    say(title)
+    console, done = Console(stderr=True), 0
+    columns = BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=total)
+        for name, block in blocks:
+            yield name, block
+            before, done = done, done + block.nbytes
+            progress.update(task, completed=done)
+            if not console.is_terminal and done // 10**9 > before // 10**9:  # a log gets a line per gigabyte
+                say(f"  {done / total:.0%}")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

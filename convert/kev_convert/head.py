@@ -1,0 +1,103 @@
+"""`head.pt`: the pointer head, and what a release says about itself."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kev_convert.errors import CheckpointError
+from kev_convert.geometry import Shapes
+from kev_convert.tensors import Array
+from kev_convert.torch_file import read_torch_file, write_torch_file
+
+HEAD = "head.pt"
+_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "base": str,
+    "base_revision": str,
+    "lora": int,
+    "temperature": (int, float),
+    "weights": str,
+    "weights_dtype": str,
+}
+_UNSUPPORTED = ("option_isolation", "special_embeddings")
+
+
+@dataclass(frozen=True)
+class Head:
+    tensors: dict[str, Array]  # fp32, as in `head_shapes`; q reads DECIDE and k the options
+    base: str
+    base_revision: str | None = None
+    lora: int = 0
+    temperature: float = 1.0
+    weights: str = "lora"
+    weights_dtype: str = "fp32"
+    notes: dict[str, Any] = field(default_factory=dict)  # bookkeeping: args, temperature_fit, init_source, ...
+
+    @property
+    def head_dim(self) -> int:
+        return len(self.tensors["q.bias"])
+
+
+def head_shapes(head_dim: int, hidden_size: int) -> Shapes:
+    matrix, bias = (head_dim, hidden_size), (head_dim,)
+    return {"q.weight": matrix, "q.bias": bias, "k.weight": matrix, "k.bias": bias}
+
+
+def checked_temperature(temperature: float, where: object) -> float:
+    if not 0 < temperature < math.inf:
+        raise CheckpointError(f"The temperature of {where} is {temperature}; it must be a positive number.")
+    return float(temperature)
+
+
+def checked_head(tensors: Mapping[str, Any], hidden_size: int, path: Path) -> dict[str, Array]:
+    """The four tensors in fp32, if they are sound and fit a backbone of this width."""
+    expected = head_shapes(np.size(tensors.get("q.bias", ())), hidden_size)
+    if set(tensors) != set(expected):
+        raise CheckpointError(f"The head in {path} holds {list(tensors)}; it must hold {list(expected)}.")
+    for name, shape in expected.items():
+        if np.shape(tensors[name]) != shape:
+            raise CheckpointError(
+                f"{name} in {path} has the shape {np.shape(tensors[name])}, but a backbone of hidden size "
+                f"{hidden_size} needs {shape}. Is this the base that the checkpoint was trained on?"
+            )
+        if not np.isfinite(tensors[name]).all():
+            raise CheckpointError(f"{name} in {path} holds values that are not finite; its training diverged.")
+    return {name: np.array(tensors[name], np.float32, order="C") for name in expected}
+
+
+def read_head(path: Path) -> Head:
+    saved = read_torch_file(path)
+    for key in ("head", "base"):
+        if not isinstance(saved, dict) or not saved.get(key):
+            raise CheckpointError(f"{path} has no {key!r} entry, so it is not a Kev head.")
+    tensors = saved["head"]
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
+        raise CheckpointError(f"The 'head' entry of {path} is not a dict of tensors.")
+    values = {key: _scalar(saved.get(key)) for key in (*_FIELDS, *_UNSUPPORTED, "head_dim")}
+    for key in _UNSUPPORTED:
+        if values[key]:
+            raise CheckpointError(f"{path} sets {key}, which kev-mlx does not support. Run it with upstream Kev.")
+    fields = {key: values[key] for key in _FIELDS if values[key] is not None}
+    for key, value in fields.items():
+        if not isinstance(value, _FIELDS[key]):
+            raise CheckpointError(f"{key} in {path} has the wrong type: {value!r}.")
+    fields["temperature"] = checked_temperature(fields.get("temperature", 1.0), path)
+    if values["head_dim"] is not None and np.shape(tensors.get("q.bias", ())) != (values["head_dim"],):
+        raise CheckpointError(f"head_dim in {path} is {values['head_dim']!r}, which is not the length of its q.bias.")
+    notes = {key: value for key, value in saved.items() if key != "head" and key not in values}
+    return Head(dict(tensors), notes=notes, **fields)
+
+
+def write_head(path: Path, head: Head) -> None:
+    tensors = {name: np.asarray(tensor, np.float32) for name, tensor in head.tensors.items()}
+    fields = {key: getattr(head, key) for key in (*_FIELDS, "head_dim")}
+    write_torch_file(
+        path, {"holdout": []} | head.notes | dict.fromkeys(_UNSUPPORTED, False) | fields | {"head": tensors}
+    )
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value

@@ -1,0 +1,78 @@
+"""The Hugging Face Hub. Imported only when a model is not here yet."""
+
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from kev_convert.config import CONFIG
+from kev_convert.errors import CheckpointError
+from kev_convert.files import say
+from kev_convert.head import HEAD
+from kev_convert.origin import MANIFEST, HubId, Origin
+
+TIMEOUT_SECONDS = 10.0
+
+
+def open_repository(hub: HubId) -> Origin:
+    """List a repository; failing that, use what the Hub's cache holds of it."""
+    try:
+        info = HfApi().model_info(hub.repo, revision=hub.revision, timeout=TIMEOUT_SECONDS, files_metadata=True)
+        if not (info.sha and info.sha.isalnum()):
+            raise ValueError("its answer names no commit")
+    except Exception as error:  # the client passes on the errors of its transport, its parser and the server
+        folder = _cached_snapshot(hub)
+        if folder is None:
+            raise CheckpointError(_explain(hub, error)) from None
+        say(f"The Hub did not list {hub}; using the files downloaded earlier.")
+        return Origin(folder, HubId(hub.repo, folder.name))
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
+    if not sizes:
+        raise CheckpointError(f"{hub} is an empty repository.")
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{hub.repo.replace('/', '--')}" / "snapshots" / info.sha
+    return Origin(folder, HubId(hub.repo, info.sha), sizes, info.last_modified)
+
+
+def download(hub: HubId, names: list[str]) -> None:
+    for name in names:
+        try:
+            hf_hub_download(hub.repo, name, revision=hub.revision)
+        except GatedRepoError as error:
+            raise CheckpointError(_explain(hub, error)) from None
+        except Exception as error:
+            raise CheckpointError(
+                f"Could not download {name} of {hub.repo} ({_reason(error)}). "
+                "Check the connection and the disk, and run the command again: finished files are kept."
+            ) from None
+
+
+def _cached_snapshot(hub: HubId) -> Path | None:
+    for name in (HEAD, MANIFEST, CONFIG):
+        try:
+            path = try_to_load_from_cache(hub.repo, name, revision=hub.revision)
+        except HFValidationError:
+            return None
+        if isinstance(path, str):
+            return Path(path).parent
+    return None
+
+
+def _explain(hub: HubId, error: Exception) -> str:
+    if isinstance(error, GatedRepoError):
+        return f"{hub.repo} is gated. Accept its terms on the Hub, then set HF_TOKEN."
+    if isinstance(error, RevisionNotFoundError):
+        return f"{hub.repo} has no revision {hub.revision!r} on the Hub. Check the tag or commit."
+    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        return (
+            f"{hub.repo} is neither a folder here nor a repository on the Hub. Check the spelling "
+            "(`kev-mlx models` lists the releases), or set HF_TOKEN if it is private."
+        )
+    return (
+        f"Could not reach the Hub at {constants.ENDPOINT} to fetch {hub.repo} ({_reason(error)}). "
+        "Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the model. "
+        "`--model demo` needs no download; it is a toy for trying the commands, not Kev."
+    )
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

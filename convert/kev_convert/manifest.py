@@ -1,0 +1,86 @@
+"""`kev.json`: what a converted folder says about itself."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kev_convert.errors import CheckpointError
+from kev_convert.files import damaged, read_json, write_json
+from kev_convert.head import checked_temperature
+from kev_convert.origin import MANIFEST
+from kev_convert.precision import GROUP_SIZE, Precision
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    """The largest change in each question's probabilities, against the unquantized model in fp32."""
+
+    questions: int
+    worst: float
+    mean: float
+    changed_answers: int
+    reference: str = "float32"  # the type that the reference's weights had been rounded to
+
+
+@dataclass(frozen=True)
+class Provenance:
+    repo: str | None = None
+    commit: str | None = None
+    base_commit: str | None = None
+    head_sha256: str | None = None
+    adapter_sha256: str | None = None
+    lora_scale: float = 1.0
+    rounded_to: str | None = None  # a 16-bit type that the weights went through before the present one
+    converter: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    source: str
+    base: str
+    base_revision: str | None = None
+    lora: int
+    release_date: str
+    temperature: float
+    temperature_fit: dict[str, Any] | None = None
+    dtype: str
+    bits: int | None = None
+    group_size: int = GROUP_SIZE
+    check: Check | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.dtype, self.bits)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    from pydantic import TypeAdapter, ValidationError
+
+    path = folder / MANIFEST
+    saved = read_json(path)
+    version = saved.get("format_version")
+    if type(version) is not int or version < 1:
+        raise damaged(path, f"format_version is {version!r}")
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} is in format {version}, and this kev-mlx reads up to format {FORMAT_VERSION}. "
+            "Upgrade kev-mlx, or convert the model again from its source."
+        )
+    try:
+        manifest = TypeAdapter(Manifest).validate_python(saved)
+        Precision(manifest.dtype, manifest.bits)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise damaged(path, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    except CheckpointError as error:
+        raise damaged(path, error) from None
+    checked_temperature(manifest.temperature, path)
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_json(folder / MANIFEST, asdict(manifest))

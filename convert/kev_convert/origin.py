@@ -1,0 +1,92 @@
+"""From a model's name to its files, in a folder or on the Hub."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kev_convert.errors import CheckpointError
+from kev_convert.head import HEAD
+from kev_convert.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
+
+MANIFEST = "kev.json"
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class HubId:
+    repo: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}" if self.revision else self.repo
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A folder of files. If it mirrors a Hub repository, `fetch` must be asked for a file before it is read."""
+
+    folder: Path
+    hub: HubId | None = None  # its revision is a commit
+    remote: dict[str, int] = field(default_factory=dict)  # the sizes of the repository's files
+    date: datetime | None = None
+
+    def names(self) -> set[str]:
+        return set(self.remote) or {path.name for path in self.folder.iterdir() if path.is_file()}
+
+    def bytes_to_fetch(self, names: Iterable[str]) -> int:
+        return sum(self.remote[name] for name in self._absent(names))
+
+    def fetch(self, *names: str) -> Path:
+        """The folder, now holding those of these files that the repository has."""
+        if self.hub and (absent := self._absent(names)):
+            from kev_convert.hub import download
+
+            download(self.hub, absent)
+        return self.folder
+
+    def release_date(self) -> str:
+        date = self.date
+        if date is None:
+            times = [(self.folder / name).stat().st_mtime for name in self.names() if (self.folder / name).exists()]
+            head = [(self.folder / HEAD).stat().st_mtime] if (self.folder / HEAD).exists() else []
+            dates = [datetime.fromtimestamp(time, UTC) for time in [*head, *sorted(times, reverse=True)]]
+            date = next((date for date in dates if date.year >= 2000), None)  # archives often zero their times
+        return f"{date:%Y-%m-%d}" if date else "unknown"
+
+    def _absent(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.remote and not (self.folder / name).exists()]
+
+
+def locate(model: str) -> Path | HubId:
+    """What a name means, without the network. A folder comes first, unless it merely shares a short name."""
+    folder = Path(model).expanduser()
+    short = None if "/" in model else release_name(model)
+    holds_model = (folder / HEAD).exists() or (folder / MANIFEST).exists()
+    if model and folder.is_dir() and (holds_model or not (short or model == DEMO)):
+        return folder.resolve()
+    if model == DEMO:
+        return DEMO_FOLDER
+    if short:
+        return HubId(RELEASES[short].repo, model.partition("@")[2] or RELEASES[short].revision)
+    if folder.is_file():
+        raise CheckpointError(f"{model} is a file. Name the folder that holds the model.")
+    if match := _HUB_ID.fullmatch(model):
+        return HubId(match[1], match[2])
+    close = difflib.get_close_matches(model.lower().removeprefix("kev-"), [*RELEASES, DEMO], n=1)
+    raise CheckpointError(
+        f"There is no model or folder named {model!r}. {f'Did you mean {close[0]}? ' if close else ''}"
+        f"Give a release ({', '.join(RELEASES)}), a Hub id (owner/name[@revision]) or a folder."
+    )
+
+
+def open_origin(location: Path | HubId) -> Origin:
+    if isinstance(location, HubId):
+        from kev_convert.hub import open_repository
+
+        return open_repository(location)
+    if not location.is_dir():
+        raise CheckpointError(f"There is no folder {location}.")
+    return Origin(location)

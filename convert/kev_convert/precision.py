@@ -1,0 +1,90 @@
+"""How each tensor is stored at a given precision."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from kev_convert.backbone import EMBEDDING, Weights
+from kev_convert.errors import CheckpointError
+from kev_convert.geometry import Geometry
+from kev_convert.tensors import BFLOAT16, FLOAT32, UINT32, Array, Spec, row_blocks
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+DTYPES = ("float16", "bfloat16", "float32")
+BITS = (8, 6, 4)
+GROUP_SIZE = 64
+# Only rows are gathered from the first. The DeltaNet gates are tiny, and their errors compound along the sequence.
+_NEVER_QUANTIZED = (EMBEDDING, "in_proj_a.weight", "in_proj_b.weight")
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: str
+    bits: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise CheckpointError(f"The dtype {self.dtype!r} is not one of {', '.join(DTYPES)}.")
+        if self.bits not in (None, *BITS):
+            raise CheckpointError(f"Weights can be quantized to 8, 6 or 4 bits, not {self.bits}.")
+
+    def __str__(self) -> str:
+        return f"{self.dtype}-{self.bits}bit" if self.bits else self.dtype
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        dtype, _, bits = text.removesuffix("bit").partition("-")
+        return cls(dtype, int(bits) if bits else None)
+
+    def quantizes(self, name: str, shape: tuple[int, ...]) -> bool:
+        return (
+            bool(self.bits) and len(shape) == 2 and shape[1] % GROUP_SIZE == 0 and not name.endswith(_NEVER_QUANTIZED)
+        )
+
+    def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, Spec]:
+        """What stands for this tensor: itself, or its packed values, scales and biases."""
+        dtype = np.dtype(self.dtype) if len(shape) == 2 else FLOAT32
+        if not (self.bits and self.quantizes(name, shape)):
+            return {name: Spec(dtype, shape)}
+        module, groups = name.removesuffix(".weight"), Spec(dtype, (shape[0], shape[1] // GROUP_SIZE))
+        packed = Spec(UINT32, (shape[0], shape[1] * self.bits // 32))
+        return {name: packed, f"{module}.scales": groups, f"{module}.biases": groups}
+
+    def plan(self, geometry: Geometry) -> dict[str, Spec]:
+        shapes = geometry.tensor_shapes()
+        return {part: spec for name, shape in shapes.items() for part, spec in self.parts(name, shape).items()}
+
+    def encode(self, name: str, values: Array) -> Iterator[tuple[str, Array]]:
+        """Rows of an fp32 tensor, as rows of each of its parts."""
+        if not np.isfinite(values).all():
+            raise CheckpointError(f"{name} holds values that are not finite: the checkpoint or its base is damaged.")
+        arrays = [values]
+        if self.bits and self.quantizes(name, values.shape):
+            import mlx.core as mx
+
+            arrays = [np.array(part) for part in mx.quantize(mx.array(values), GROUP_SIZE, self.bits, stream=mx.cpu)]
+        for (part, spec), array in zip(self.parts(name, values.shape).items(), arrays, strict=True):
+            yield part, narrowed(part, array, spec)
+
+    def blocks(self, weights: Weights) -> Iterator[tuple[str, Array]]:
+        for name, shape in weights.geometry.tensor_shapes().items():
+            for rows in row_blocks(shape):
+                yield from self.encode(name, weights.read(name, rows))
+
+
+def narrowed(name: str, values: Array, spec: Spec) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return (values.astype(FLOAT32) if values.dtype == BFLOAT16 else values).astype(spec.dtype, copy=False)
+    except FloatingPointError:
+        raise CheckpointError(f"{name} holds values too large for {spec.dtype}. Use --dtype bfloat16.") from None
+
+
+def to_mlx(values: Array) -> "mx.array":
+    import mlx.core as mx
+
+    return mx.array(values.view(np.uint16)).view(mx.bfloat16) if values.dtype == BFLOAT16 else mx.array(values)

@@ -1,0 +1,72 @@
+"""A copy of a model at another temperature."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kev_convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from kev_convert.backbone import shard_names
+from kev_convert.cache import PUBLISHED
+from kev_convert.checkpoint import read_release_head
+from kev_convert.config import CONFIG
+from kev_convert.conversion import write_converted
+from kev_convert.converted import Converted
+from kev_convert.errors import CheckpointError
+from kev_convert.files import new_folder, require, require_vacant
+from kev_convert.head import HEAD, checked_temperature, write_head
+from kev_convert.manifest import write_manifest
+from kev_convert.origin import MANIFEST, HubId, Origin, open_origin
+from kev_convert.resolving import find_converted, identify, resolve
+from kev_convert.tensors import INDEX
+from kev_convert.tokenizer import TOKENIZER, TOKENIZER_CONFIG
+
+
+def save_with_temperature(
+    model: str,
+    out: Path,
+    temperature: float,
+    fit: dict[str, Any],
+    *,
+    base: Path | None = None,
+    dtype: str | None = None,
+    bits: int | None = None,
+) -> None:
+    """Copy a model in its own form: a release stays a release, which upstream Kev and `train` can open.
+
+    `base`, `dtype` and `bits` are those it was loaded with. Weights that differ from the release's by more than
+    their type (quantized, or with a scaled adapter) are copied as converted, since the fit belongs to them.
+    """
+    temperature = checked_temperature(temperature, out)
+    require_vacant(out)
+    identity = identify(model, base)
+    if not (bits or identity.lora_scale != 1 or identity.entry(PUBLISHED).exists()):
+        origin = _reachable(identity.location, find_converted(model, base=base, dtype=dtype))
+        if origin and MANIFEST not in origin.names():
+            _copy_release(origin, out, temperature, fit)
+            return
+    converted = resolve(model, base=base, dtype=dtype, bits=bits)
+    manifest = converted.manifest
+    with new_folder(out) as folder:
+        write_converted(folder, model, converted, manifest.precision)
+        write_manifest(folder, replace(manifest, temperature=temperature, temperature_fit=fit, check=None))
+
+
+def _reachable(location: Path | HubId, converted: Converted | None) -> Origin | None:
+    """The release's files, at the commit that was converted. None if only its conversion can be had."""
+    if converted is None or isinstance(location, Path):
+        return open_origin(location)
+    try:
+        return open_origin(HubId(location.repo, converted.manifest.provenance.commit))
+    except CheckpointError:
+        return None
+
+
+def _copy_release(origin: Origin, out: Path, temperature: float, fit: dict[str, Any]) -> None:
+    head = read_release_head(origin)
+    names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if ADAPTER_CONFIG in origin.names() else [CONFIG, *shard_names(origin)]
+    names += origin.names() & {TOKENIZER, TOKENIZER_CONFIG, INDEX, "training_config.json", "training_metrics.json"}
+    with new_folder(out) as folder:
+        for name in names:
+            shutil.copyfile(require(origin.fetch(name) / name), folder / name)
+        write_head(folder / HEAD, replace(head, temperature=temperature, notes=head.notes | {"temperature_fit": fit}))
