@@ -1,26 +1,71 @@
-"""Which route a model runs on."""
+"""Which route a model runs on: a Metal kernel only where this machine has shown it to be right and faster."""
 
-from typing import NamedTuple
+import logging
+import os
 
 import mlx.core as mx
 
+from kev_kernels.device import on_gpu
+from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
-from kev_kernels.route import Route
+from kev_kernels.route import DeltaInputs, DeltaWeights, Route
+from kev_kernels.shapes import AttentionShape, DeltaShape, attention_class, delta_class
+from kev_kernels.tree import Reach, Recurrent, Tree
+from kev_kernels.verdicts import Verdict, verdict_on
 
+__all__ = ["AttentionShape", "DeltaShape", "Verdict", "choose_route", "verdicts", "why_only_ops"]
 
-class AttentionShape(NamedTuple):
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-
-
-class DeltaShape(NamedTuple):
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
+log = logging.getLogger(__name__)
 
 
 def choose_route(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.Dtype) -> Route:
-    return OPS
+    """For a model whose matmuls are in `dtype`. A call in any other type or shape was not checked, and runs on ops."""
+    wins = {verdict.kernel: verdict.wins for verdict in verdicts(attention, delta, dtype)}
+    if not any(wins.values()):
+        return OPS
+
+    def gated_delta(
+        tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
+    ) -> tuple[mx.array, Recurrent | None]:
+        checked = (
+            DeltaShape.of(weights) == delta
+            and _all_of(dtype, *inputs)
+            and _all_of(mx.float32, weights.conv, weights.a_log, weights.dt_bias, weights.norm)
+            and (past is None or (past.tails.dtype, past.matrices.dtype) == (dtype, mx.float32))
+        )
+        route = METAL if checked and delta_class(tree) in wins["gated_delta"] else OPS
+        return route.gated_delta(tree, inputs, weights, past)
+
+    def attend(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        checked = AttentionShape.of(queries, keys) == attention and _all_of(dtype, queries, keys, values)
+        route = METAL if checked and attention_class(reach, len(keys)) in wins["attention"] else OPS
+        return route.attention(reach, queries, keys, values)
+
+    return Route(gated_delta, attend)
+
+
+def verdicts(
+    attention: AttentionShape, delta: DeltaShape | None, dtype: mx.Dtype, *, recheck: bool = False
+) -> list[Verdict]:
+    """One for each of the model's kernels, or none if `why_only_ops` gives a reason."""
+    if why_only_ops():
+        return []
+    return [verdict_on(shape, dtype, recheck=recheck) for shape in (delta, attention) if shape]
+
+
+def why_only_ops() -> str | None:
+    """Why no Metal kernel is even tried, if that is so."""
+    wanted = os.environ.get("KEV_MLX_ROUTE", "").strip().lower()
+    if wanted == "ops":
+        return "KEV_MLX_ROUTE is set to ops"
+    if wanted:
+        log.warning("Ignoring KEV_MLX_ROUTE=%r: its only value is 'ops'. Without it the faster route is used.", wanted)
+    return None if on_metal_gpu() else "MLX is not running on a Metal GPU"
+
+
+def on_metal_gpu() -> bool:
+    return mx.metal.is_available() and on_gpu()
+
+
+def _all_of(dtype: mx.Dtype, *arrays: mx.array) -> bool:
+    return all(array.dtype == dtype for array in arrays)
