@@ -1,0 +1,1 @@
+"""Answering files of requests, and measuring how far the answers can be trusted."""

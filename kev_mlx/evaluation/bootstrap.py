@@ -1,0 +1,98 @@
+"""95% intervals from resampling whole groups within each source, and paired differences between two runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kev_mlx.decision import Doubles
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.metrics import Statistic, Values, number, over_tasks, overall
+from kev_mlx.evaluation.rows import Row, clusters_by_source
+
+RESAMPLES = 1000
+WEIGHTS_AT_ONCE = 2**19
+FEWEST_GROUPS = 10  # with fewer to draw from, an interval is too narrow to show that a difference is real
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    reference: float
+    candidate: float
+    difference: float  # candidate minus reference
+    interval: tuple[float, float]
+    noise: bool
+
+
+def estimate(rows: Sequence[Row], statistics: Sequence[Statistic]) -> list[dict[str, Estimate]]:
+    """Each statistic on the whole data and its interval. All see the same resamples."""
+    measured = [[statistic(weights) for statistic in statistics] for weights in _weights(rows)]
+    return [
+        {name: _estimate(value[0], np.concatenate([draw[name] for draw in draws])) for name, value in whole.items()}
+        for whole, *draws in zip(*measured, strict=True)
+    ]
+
+
+def paired_differences(
+    reference: Sequence[Row], candidate: Sequence[Row], *, macro: bool = True
+) -> dict[str, Difference]:
+    """For each metric that both runs have: as the mean over tasks or, without `macro`, pooled over all rows."""
+    reference, candidate = paired(reference, candidate)
+    before, after = map(over_tasks if macro else overall, (reference, candidate))
+
+    def change(weights: Doubles) -> Values:
+        old = before(weights)
+        return {name: new - old[name] for name, new in after(weights).items()}
+
+    [changes] = estimate(reference, [change])
+    old, new = (statistic(np.ones((1, len(reference)))) for statistic in (before, after))
+    few = sum(len(groups) - 1 for groups in clusters_by_source(reference)) < FEWEST_GROUPS
+    return {
+        name: Difference(float(old[name][0]), float(new[name][0]), value, span, few or span[0] <= 0 <= span[1])
+        for name, (value, span) in changes.items()
+        if value is not None and span is not None
+    }
+
+
+def paired(reference: Sequence[Row], candidate: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """Both runs in one order, with the reference's sources, groups and tasks. They must be of the same questions."""
+    if len(reference) != len(candidate):
+        raise KevError(f"The runs are not of the same requests: {len(reference):,} and {len(candidate):,} questions.")
+    first, second = (
+        sorted(rows, key=lambda row: (row.id, row.question, row.digest)) for rows in (reference, candidate)
+    )
+    for index, (a, b) in enumerate(zip(first, second, strict=True)):
+        for field in ("id", "question", "keys", "digest", "label"):
+            if getattr(a, field) != getattr(b, field):
+                what = "state or wording" if field == "digest" else field
+                raise KevError(f"The runs are not of the same requests: line {a.line}, {a.question!r}: other {what}.")
+        second[index] = replace(b, source=a.source, group=a.group, task=a.task, variant=a.variant)
+    return first, second
+
+
+def _weights(rows: Sequence[Row]) -> Iterator[Doubles]:
+    """[resamples, rows]: the whole data alone, and then the resamples, a few at a time."""
+    yield np.ones((1, len(rows)))
+    sources = clusters_by_source(rows)
+    cluster_of = np.empty(len(rows), np.intp)
+    for cluster, members in enumerate(members for source in sources for members in source):
+        cluster_of[members] = cluster
+    sizes = np.array([len(source) for source in sources])
+    choices, first = np.repeat(sizes, sizes), np.repeat(sizes.cumsum() - sizes, sizes)  # for each draw
+    random, step = np.random.default_rng(0), max(1, WEIGHTS_AT_ONCE // len(rows))
+    for done in range(0, RESAMPLES, step):
+        drawn = first + random.integers(choices, size=(min(step, RESAMPLES - done), len(choices)))
+        yield np.array([np.bincount(draw, minlength=len(choices)) for draw in drawn], float).take(cluster_of, 1)
+
+
+def _estimate(value: float, draws: Doubles) -> Estimate:
+    if not len(draws := draws[~np.isnan(draws)]):
+        return Estimate(number(value), None)
+    low, high = np.quantile(draws, [0.025, 0.975])
+    return Estimate(number(value), (float(low), float(high)))

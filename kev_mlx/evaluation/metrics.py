@@ -1,0 +1,150 @@
+"""Accuracy and calibration of labelled rows. Confidence here is the largest probability.
+
+Each metric is a function of how many times each row counts, so a bootstrap resample is only a vector of weights,
+and many are measured at once without sorting again. A metric with no rows to measure is NaN, or None in results.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kev_mlx.decision import Doubles
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.rows import FLOOR, Row, indices_by
+
+Values = dict[str, Doubles]  # each [resamples]
+Statistic = Callable[[Doubles], Values]  # of weights [resamples, rows]
+Groups = Mapping[str, Sequence[str]]  # a name and its sources
+
+BINS = 10
+CONFIDENT = 0.9
+ERROR_BUDGETS = {"coverage_at_5pct_error": 0.05, "coverage_at_1pct_error": 0.01}
+
+
+def metrics(rows: Sequence[Row], groups: Groups | None = None) -> dict[str, float | None]:
+    """Every metric by name, without intervals."""
+    return {name: number(value[0]) for name, value in overall(rows, groups)(np.ones((1, len(rows)))).items()}
+
+
+def headline_rows(rows: Iterable[Row]) -> list[Row]:
+    if not (chosen := [row for row in rows if row.headline]):
+        raise KevError('Nothing to measure: every record has a variant other than "clean" or the source "unknowable".')
+    return chosen
+
+
+def overall(rows: Sequence[Row], groups: Groups | None = None) -> Statistic:
+    """The pooled metrics, and the score that weighs sources and their groups equally."""
+    pooled, losses = Scores(rows), np.array([_nll(row) for row in rows])
+    sources = {source: np.array(found) for source, found in indices_by(rows, lambda row: row.source).items()}
+    grouped = source_groups(sources, groups)
+
+    def measure(weights: Doubles) -> Values:
+        nll = {name: ratio(weights[:, at] @ losses[at], weights[:, at].sum(1)) for name, at in sources.items()}
+        macro = np.mean([np.mean([nll[source] for source in group], 0) for group in grouped], 0)
+        return pooled(weights) | {"exp_neg_macro_nll": np.exp(-macro)}
+
+    return measure
+
+
+def over_tasks(rows: Sequence[Row]) -> Statistic:
+    """Each metric's mean over the tasks that have it."""
+    tasks = [Scores(rows, found) for found in indices_by(rows, lambda row: row.task).values()]
+
+    def measure(weights: Doubles) -> Values:
+        measured = [task(weights) for task in tasks]
+        stacked = {name: np.array([values[name] for values in measured]) for name in measured[0]}
+        return {name: ratio(np.nansum(v, 0), np.isfinite(v).sum(0)) for name, v in stacked.items()}
+
+    return measure
+
+
+def source_groups(sources: Iterable[str], groups: Groups | None) -> list[Sequence[str]]:
+    present = sorted(set(sources))
+    if not groups:
+        return [present]
+    named = sorted(source for group in groups.values() for source in group)
+    if named != present:
+        raise KevError(f"The groups must name each of the sources {present} once, but they name {named}.")
+    return list(groups.values())
+
+
+class Scores:
+    """The metrics of the rows at `indices`, as a `Statistic` of the weights of all rows."""
+
+    def __init__(self, rows: Sequence[Row], indices: Iterable[int] | None = None) -> None:
+        ranked = sorted(range(len(rows)) if indices is None else indices, key=lambda index: -rows[index].confidence)
+        self._ranked = np.array(ranked)
+        terms = np.array([_terms(rows[index]) for index in ranked])
+        confidence, correct = terms[:, 0], terms[:, 1]
+        gaps = np.eye(BINS)[confidence_bins(confidence)] * (correct - confidence)[:, None]
+        self._terms = np.hstack([terms, gaps])
+        self._wrong, self._cuts = 1 - correct, cuts(confidence)
+
+    def __call__(self, weights: Doubles) -> Values:
+        weights = weights.take(self._ranked, 1)
+        confidence, correct, nll, brier, sure, sure_wrong, scores, distance, ranked, *gaps = (weights @ self._terms).T
+        accepted = weights.cumsum(1).take(self._cuts, 1)
+        errors = (weights * self._wrong).cumsum(1).take(self._cuts, 1)
+        total = accepted[:, -1]
+        sums = {
+            "acc": correct,
+            "nll": nll,
+            "brier": brier,
+            "ece": np.abs(gaps).sum(0),
+            "confident_error_rate": sure_wrong,
+            **{name: (accepted * (errors <= budget * accepted)).max(1) for name, budget in ERROR_BUDGETS.items()},
+            "coverage_at_0_9": sure,
+            "aurc": (np.diff(accepted, prepend=0) * errors / np.maximum(accepted, 1)).sum(1),
+            "mean_conf": confidence,
+            "confidence_bias": confidence - correct,
+        }
+        return {name: ratio(value, total) for name, value in sums.items()} | {
+            "accuracy_at_0_9": ratio(sure - sure_wrong, sure),
+            "error_rate_at_0_9": ratio(sure_wrong, sure),
+            "score_mae": ratio(distance, scores),
+            "ranked_probability_score": ratio(ranked, scores),
+        }
+
+
+def confidence_and_correct(rows: Sequence[Row]) -> tuple[Doubles, Doubles]:
+    return np.array([row.confidence for row in rows]), np.array([row.answer == row.label for row in rows], float)
+
+
+def confidence_bins(confidence: Doubles) -> NDArray[np.intp]:
+    return np.digitize(confidence, np.linspace(0, 1, BINS + 1)[1:-1])
+
+
+def cuts(descending: Doubles) -> NDArray[np.intp]:
+    """The last index of each run of equal values: a threshold cannot part them."""
+    return np.flatnonzero(np.diff(descending, append=-np.inf))
+
+
+def ratio(top: Doubles, bottom: Doubles) -> Doubles:
+    quotient: Doubles = top / np.where(bottom > 0, bottom, np.nan)
+    return quotient
+
+
+def number(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)
+
+
+def _nll(row: Row) -> float:
+    assert row.label is not None
+    return -math.log(max(row.probabilities[row.label], FLOOR if row.logits is None else sys.float_info.min))
+
+
+def _terms(row: Row) -> tuple[float, ...]:
+    """What the row adds to each sum of `Scores`."""
+    assert row.label is not None
+    p, label, confidence, correct = row.probabilities, row.label, row.confidence, row.answer == row.label
+    brier = sum((value - (index == label)) ** 2 for index, value in enumerate(p))
+    sure, is_score, distance, ranked = confidence >= CONFIDENT, row.type == "score", 0.0, 0.0
+    if is_score:
+        distance = abs(sum(level * value for level, value in enumerate(p)) - label)
+        ranked = sum((below - (level >= label)) ** 2 for level, below in enumerate(accumulate(p[:-1])))
+        ranked /= max(1, len(p) - 1)
+    return confidence, correct, _nll(row), brier, sure, sure and not correct, is_score, distance, ranked

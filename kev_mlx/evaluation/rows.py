@@ -1,0 +1,107 @@
+"""One answered question: the unit of every metric."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kev_mlx.decision import Doubles, softmax
+from kev_mlx.evaluation.data import Record
+
+FLOOR = 1e-9  # for rounded probabilities, which can be 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Row:
+    id: str
+    question: str
+    type: str
+    keys: list[str]
+    label: int | None
+    probabilities: list[float]  # in the order of `keys`; they sum to 1
+    logits: list[list[float]] | None = None  # [orders, options] at temperature 1; a server gives none
+    temperature: float = 1.0  # the one that `probabilities` are at
+    api_confidence: float | None = None  # the response's `confidence` field
+    task: str = "custom"
+    source: str = "custom"
+    group: str = ""
+    variant: str = "clean"
+    line: int = 0
+    digest: str = ""  # of the request
+
+    @property
+    def answer(self) -> int:
+        return self.probabilities.index(self.confidence)
+
+    @property
+    def confidence(self) -> float:
+        return max(self.probabilities)
+
+    @property
+    def headline(self) -> bool:
+        return self.variant == "clean" and self.source != "unknowable"
+
+    @property
+    def raw_logits(self) -> Doubles:
+        if self.logits is not None:
+            return np.array(self.logits)
+        return np.log(np.maximum([self.probabilities], FLOOR)) * self.temperature
+
+    def at(self, temperature: float) -> Self:
+        logits = self.raw_logits
+        probabilities = softmax(logits / temperature).mean(0).tolist()
+        return replace(self, probabilities=probabilities, logits=logits.tolist(), temperature=temperature)
+
+
+def rows_from_probabilities(
+    record: Record, probabilities: Mapping[str, Sequence[float]], temperature: float = 1.0
+) -> list[Row]:
+    """A row for each of the record's questions, from its probabilities in option order."""
+    rows, digest = [], record.digest
+    for name, question in record.questions.items():
+        label, total = record.labels.get(name), math.fsum(probabilities[name])
+        rows.append(
+            Row(
+                id=record.id,
+                question=name,
+                type=question.type,
+                keys=question.keys,
+                label=label.index if label else None,
+                probabilities=[p / total for p in probabilities[name]],
+                temperature=temperature,
+                task=label.task if label else f"custom_{question.type}",
+                source=record.source,
+                group=record.group,
+                variant=record.variant,
+                line=record.line,
+                digest=digest,
+            )
+        )
+    return rows
+
+
+def rows_from_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: float = 1.0) -> list[Row]:
+    """The same from each question's logits at temperature 1, [options] or [orders, options]."""
+    raw = {name: np.atleast_2d(np.asarray(values, np.float64)) for name, values in logits.items()}
+    probabilities = {name: softmax(values / temperature).mean(0).tolist() for name, values in raw.items()}
+    rows = rows_from_probabilities(record, probabilities, temperature)
+    return [replace(row, logits=raw[row.question].tolist()) for row in rows]
+
+
+def indices_by(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[int]]:
+    found = defaultdict(list)
+    for index, row in enumerate(rows):
+        found[key(row)].append(index)
+    return dict(sorted(found.items()))
+
+
+def clusters_by_source(rows: Sequence[Row]) -> list[list[list[int]]]:
+    """For each source, each group's row indices. The file's order does not matter where records have ids."""
+    sources: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index in sorted(range(len(rows)), key=lambda index: (rows[index].id, rows[index].question)):
+        sources[rows[index].source][rows[index].group].append(index)
+    return [list(sources[source].values()) for source in sorted(sources)]
