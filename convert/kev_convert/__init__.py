@@ -3,7 +3,7 @@
 from kev_convert.adapter import Adapter
 from kev_convert.backbone import ArrayWeights, Backbone, Weights, open_base
 from kev_convert.budget import default_dtype, default_model, memory_needed, usable_memory
-from kev_convert.cache import home
+from kev_convert.cache import cached_entries, entries_of, home
 from kev_convert.checkpoint import Checkpoint, open_checkpoint, write_release
 from kev_convert.config import geometry_config, read_geometry
 from kev_convert.converted import Converted
@@ -13,7 +13,7 @@ from kev_convert.head import Head
 from kev_convert.manifest import Check, Manifest
 from kev_convert.precision import Precision
 from kev_convert.releases import DEMO, RELEASES, release_name
-from kev_convert.resolving import convert, find_converted, open_source, resolve
+from kev_convert.resolving import convert, find_converted, open_source, refresh, resolve
 from kev_convert.synthetic import RandomModel
 from kev_convert.temperature import save_with_temperature
 
@@ -34,9 +34,11 @@ __all__ = [
     "Precision",
     "RandomModel",
     "Weights",
+    "cached_entries",
     "convert",
     "default_dtype",
     "default_model",
+    "entries_of",
     "find_converted",
     "geometry_config",
     "home",
@@ -45,6 +47,7 @@ __all__ = [
     "open_checkpoint",
     "open_source",
     "read_geometry",
+    "refresh",
     "release_name",
     "resolve",
     "save_with_temperature",

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from platformdirs import user_cache_path
 
 from kev_convert.conversion import sha256
 from kev_convert.errors import CheckpointError
-from kev_convert.files import read_json, remove_folder, say, write_json
+from kev_convert.files import clear_abandoned, read_json, remove_folder, say, write_json
 from kev_convert.head import HEAD
-from kev_convert.origin import MANIFEST, HubId
+from kev_convert.origin import MANIFEST, HubId, locate
 
 PUBLISHED = "published"  # the name of a converted model that was fetched as it is
 _RECORD = "cached.json"
-_MODEL_FILES = (".json", ".safetensors", ".pt")
+_MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
 
 
 def home() -> Path:
@@ -69,7 +69,7 @@ def stamp(folder: Path) -> str:
     """Changes whenever a model file does: even `cp -p` moves the change time. For coarse clocks, the head is hashed."""
     parts = [sha256(folder / name) for name in (HEAD, MANIFEST) if (folder / name).is_file()]
     for path in sorted(folder.iterdir()):
-        if path.suffix in _MODEL_FILES and path.is_file():
+        if path.name.startswith(_MODEL_FILES) and path.is_file():
             status = path.stat()
             parts.append(f"{path.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
     return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
@@ -99,6 +99,20 @@ def read_entry(folder: Path) -> Entry | None:
 
 def cached_entries() -> list[Entry]:
     return [entry for folder in sorted(home().glob("models/*/[!.]*/")) if (entry := read_entry(folder))]
+
+
+def entries_of(model: str) -> list[Entry]:
+    """Every conversion of a model, even if its folder has been deleted since."""
+    locations: list[Path | HubId] = [Path(model).expanduser().resolve()]
+    with suppress(CheckpointError):
+        locations.append(locate(model))
+    entries = cached_entries()
+    return [e for e in entries if e.identity.location in locations] or [e for e in entries if e.model == model]
+
+
+def clear_interrupted() -> None:
+    for folder in home().glob("models/*/"):
+        clear_abandoned(folder)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ class Checkpoint:
         else:
             base = self.backbone if self.is_lora else Backbone(self._base_origin(self.head))
             tokenizer = base.tokenizer()
-        if (size := tokenizer.get_vocab_size()) > self.geometry.vocab_size:
+        if (size := max(tokenizer.get_vocab().values(), default=0) + 1) > self.geometry.vocab_size:
             raise CheckpointError(
                 f"The {TOKENIZER} of {self.origin.folder} has {size:,} tokens, but {CONFIG} in "
                 f"{self.backbone.origin.folder} has room for {self.geometry.vocab_size:,}. Is this the right base?"

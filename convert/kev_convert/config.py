@@ -95,7 +95,7 @@ def geometry_config(geometry: Geometry) -> dict[str, Any]:
     return config | {
         **{key: getattr(geometry.delta, field) for field, key in _DELTA_SIZES.items()},
         "layer_types": list(geometry.layer_types),
-        "full_attention_interval": (*geometry.layer_types, "full_attention").index("full_attention") + 1,
+        "full_attention_interval": geometry.layer_types.index("full_attention") + 1,
         "max_position_embeddings": 262_144,
         "rope_parameters": {
             "rope_type": "default",
@@ -121,4 +121,6 @@ def _layer_types(config: dict[str, Any], hybrid: bool) -> tuple[Any, ...]:
         raise CheckpointError(f"layer_types lists {len(types)} layers, but num_hidden_layers is {count}.")
     if unknown := set(types) - ({"full_attention", "linear_attention"} if hybrid else {"full_attention"}):
         raise CheckpointError(f"layer_types names {unknown.pop()!r}, which is not supported.")
+    if "full_attention" not in types:
+        raise CheckpointError("it has no attention layer, which is not supported.")
     return types

@@ -10,16 +10,17 @@ from pathlib import Path
 
 from kev_convert.adapter import ADAPTER_WEIGHTS
 from kev_convert.backbone import shard_names
-from kev_convert.budget import default_dtype, require_disk
+from kev_convert.budget import default_dtype, disk_needed, require_disk
 from kev_convert.checkpoint import Checkpoint
 from kev_convert.config import CONFIG, geometry_config
 from kev_convert.converted import HEAD_TENSORS, Converted, mlx_lm_prefix
 from kev_convert.errors import CheckpointError
-from kev_convert.files import say, write_json
+from kev_convert.files import write_json
 from kev_convert.head import HEAD
 from kev_convert.manifest import Manifest, Provenance, write_manifest
 from kev_convert.origin import MANIFEST, Origin
 from kev_convert.precision import GROUP_SIZE, Precision, narrowed
+from kev_convert.progress import progress
 from kev_convert.tensors import INDEX, Array, Blocks, row_blocks, write_shards, write_tensors
 from kev_convert.tokenizer import TOKENIZER, write_tokenizer
 
@@ -69,8 +70,14 @@ def write_converted(folder: Path, model: str, source: Source, precision: Precisi
     write_tensors(folder / HEAD_TENSORS, head)
 
     prefix = mlx_lm_prefix(geometry)
-    blocks = _with_progress(blocks, sum(spec.nbytes for spec in plan.values()), f"Converting {model} to {precision}")
-    write_shards(folder, {prefix + name: spec for name, spec in plan.items()}, ((prefix + n, b) for n, b in blocks))
+    with progress(f"Converting {model} to {precision}", disk_needed(geometry, precision)) as advance:
+
+        def named_blocks() -> Blocks:
+            for name, block in blocks:
+                yield prefix + name, block
+                advance(block.nbytes)
+
+        write_shards(folder, {prefix + name: spec for name, spec in plan.items()}, named_blocks())
     config = geometry_config(geometry) | {"dtype": precision.dtype}
     if precision.bits:
         quantization = {"group_size": GROUP_SIZE, "bits": precision.bits, "mode": "affine"}
@@ -117,23 +124,6 @@ def _recast(source: Converted, precision: Precision) -> Iterator[tuple[str, Arra
     for name, spec in precision.plan(source.geometry).items():
         for rows in row_blocks(spec.shape):
             yield name, narrowed(name, source.stored[name].read(rows), spec)
-
-
-def _with_progress(blocks: Blocks, total: int, title: str) -> Iterator[tuple[str, Array]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-
-    say(title)
-    console, done = Console(stderr=True), 0
-    columns = BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=total)
-        for name, block in blocks:
-            yield name, block
-            before, done = done, done + block.nbytes
-            progress.update(task, completed=done)
-            if not console.is_terminal and done // 10**9 > before // 10**9:  # a log gets a line per gigabyte
-                say(f"  {done / total:.0%}")
 
 
 def sha256(path: Path) -> str:

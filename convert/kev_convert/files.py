@@ -1,6 +1,5 @@
 """Small files read with clear errors, and folders that appear whole or not at all."""
 
-import glob
 import json
 import os
 import shutil
@@ -91,9 +90,9 @@ def remove_folder(folder: Path) -> None:
         folder.rename(workspace / "old")
 
 
-def clear_abandoned(out: Path) -> None:
-    """Delete what killed writers of `out` left behind. A live writer holds its lock."""
-    for lock in out.parent.glob(f".{glob.escape(out.name)}.*.partial/kev.lock"):
+def clear_abandoned(parent: Path) -> None:
+    """Delete the drafts that killed writers left in a folder. A live writer holds its draft's lock."""
+    for lock in parent.glob(".*.partial/kev.lock"):
         with suppress(OSError), FileLock(lock, timeout=0):
             shutil.rmtree(lock.parent)
 
@@ -101,10 +100,11 @@ def clear_abandoned(out: Path) -> None:
 @contextmanager
 def _workspace(out: Path) -> Iterator[Path]:
     out.parent.mkdir(parents=True, exist_ok=True)
-    clear_abandoned(out)
+    clear_abandoned(out.parent)
     workspace = Path(tempfile.mkdtemp(prefix=f".{out.name}.", suffix=".partial", dir=out.parent))
     try:
-        with FileLock(workspace / "kev.lock"):
+        with FileLock(workspace / "taking.lock"):
+            (workspace / "taking.lock").rename(workspace / "kev.lock")  # so that it is never seen unheld
             yield workspace
     finally:
         shutil.rmtree(workspace, ignore_errors=True)

@@ -68,7 +68,7 @@ def _explain(hub: HubId, error: Exception) -> str:
             "(`kev-mlx models` lists the releases), or set HF_TOKEN if it is private."
         )
     return (
-        f"Could not reach the Hub at {constants.ENDPOINT} to fetch {hub.repo} ({_reason(error)}). "
+        f"{hub.repo} is not on this machine, and the Hub at {constants.ENDPOINT} cannot be reached ({_reason(error)}). "
         "Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the model. "
         "`--model demo` needs no download; it is a toy for trying the commands, not Kev."
     )

@@ -47,7 +47,8 @@ class Precision:
 
     def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, Spec]:
         """What stands for this tensor: itself, or its packed values, scales and biases."""
-        dtype = np.dtype(self.dtype) if len(shape) == 2 else FLOAT32
+        in_matmul = len(shape) == 2 or name.endswith("_proj.bias")  # one fp32 operand would widen the whole product
+        dtype = np.dtype(self.dtype) if in_matmul else FLOAT32
         if not (self.bits and self.quantizes(name, shape)):
             return {name: Spec(dtype, shape)}
         module, groups = name.removesuffix(".weight"), Spec(dtype, (shape[0], shape[1] // GROUP_SIZE))

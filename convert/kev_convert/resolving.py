@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kev_convert.backbone import shard_names
 from kev_convert.budget import require_disk, require_memory
-from kev_convert.cache import PUBLISHED, Entry, Identity, exclusive, read_entry, stamp, write_record
+from kev_convert.cache import PUBLISHED, Entry, Identity, clear_interrupted, exclusive, read_entry, stamp, write_record
 from kev_convert.checkpoint import Checkpoint
 from kev_convert.config import CONFIG, load_geometry
 from kev_convert.conversion import Source, choose_precision, fetch_converted, require_space, write_converted
@@ -56,7 +56,7 @@ def convert(
     precision = choose_precision(source, dtype, bits)
     if check_memory:
         require_memory(model, source.geometry, precision)
-    clear_abandoned(out.resolve())
+    clear_abandoned(out.resolve().parent)
     require_space(model, source, precision, out)
     with new_folder(out) as folder:
         write_converted(folder, model, source, precision)
@@ -139,7 +139,7 @@ def _convert_into_cache(model: str, identity: Identity, dtype: str | None, bits:
     if source is None:
         origin = open_origin(identity.location)
         if MANIFEST in origin.names():
-            source = _fetch_published(model, identity, origin)
+            source = _fetch_published(model, identity, origin, dtype, bits)
             if found := _find(identity, dtype, bits):
                 return found
         else:
@@ -149,10 +149,10 @@ def _convert_into_cache(model: str, identity: Identity, dtype: str | None, bits:
     return _store(model, identity, source, precision, identity.entry(precision))
 
 
-def _fetch_published(model: str, identity: Identity, origin: Origin) -> Converted:
+def _fetch_published(model: str, identity: Identity, origin: Origin, dtype: str | None, bits: int | None) -> Converted:
     folder, entry = origin.fetch(MANIFEST, CONFIG), identity.entry(PUBLISHED)
     precision, geometry = read_manifest(folder).precision, load_geometry(folder)
-    require_memory(model, geometry, precision)
+    require_memory(model, geometry, Precision(dtype or precision.dtype, bits or precision.bits))
     require_disk(model, geometry, precision, entry, [(folder, origin.bytes_to_fetch(shard_names(origin)))])
     return _store(model, identity, _open(identity, origin), precision, entry)
 
@@ -163,7 +163,7 @@ def _store(model: str, identity: Identity, source: Source, precision: Precision,
     else:
         folders = [] if entry.name == PUBLISHED else [source.folder]
     stamps = {str(folder): stamp(folder) for folder in folders}  # before reading, so that a change meanwhile shows
-    clear_abandoned(entry)
+    clear_interrupted()
     require_space(model, source, precision, entry)
     with new_folder(entry, replace=True) as folder:
         write_converted(folder, model, source, precision)
@@ -173,7 +173,7 @@ def _store(model: str, identity: Identity, source: Source, precision: Precision,
 
 def _tell_of_rounding(converted: Converted) -> None:
     manifest = converted.manifest
-    if rounded_to := manifest.provenance.rounded_to:
+    if (rounded_to := manifest.provenance.rounded_to) not in (None, manifest.dtype):
         say(
             f"These {manifest.dtype} weights come from a {rounded_to} copy and keep its rounding. "
             f"For true {manifest.dtype}, convert the original checkpoint, {manifest.source}."

@@ -5,6 +5,8 @@ import sys
 import typer
 
 from kev_mlx.cli.ask import ask
+from kev_mlx.cli.convert import convert
+from kev_mlx.cli.models import models
 from kev_mlx.errors import KevError
 from kev_mlx.machine import require_mlx
 
@@ -17,6 +19,8 @@ app = typer.Typer(
 )
 app.callback()(require_mlx)
 app.command()(ask)
+app.command()(convert)
+app.command()(models)
 
 
 def main() -> None:

@@ -1,0 +1,128 @@
+"""How far a converted model's probabilities are from those of the unquantized model in fp32.
+
+Both models go through the ordinary forward pass with one layer in memory at a time, so neither has to fit.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from importlib.resources import files
+from typing import Any, cast
+
+import mlx.core as mx
+import numpy as np
+
+from kev_convert import Check, Checkpoint, Converted, Weights
+from kev_convert.backbone import EMBEDDING
+from kev_kernels.tree import Indices, Segment, Tree
+from kev_mlx.decision import Doubles, softmax
+from kev_mlx.engine import on_mlx_thread
+from kev_mlx.errors import KevError
+from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.models.layers import Layer, Pass
+from kev_mlx.protocol.encoder import Encoder
+from kev_mlx.protocol.render import render_question
+from kev_mlx.protocol.request import Request
+
+
+def shipped_requests() -> list[dict[str, Any]]:
+    """Model-written and unlabelled. Many are ambiguous on purpose: a confident answer hides an error."""
+    lines = files("kev_mlx").joinpath("fidelity_requests.jsonl").read_bytes().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def measure(
+    converted: Converted, source: Checkpoint | Converted, on_layer: Callable[[], object] = lambda: None
+) -> Check:
+    """Compare a model with what it was converted from. `on_layer` is called after each layer of each model."""
+    reference = _reference_type(converted, source)
+    tree = _tree(Encoder(converted.tokenizer(), date_facts=False, truncate_states=False), shipped_requests())
+
+    def result(dtype: mx.Dtype) -> list[Doubles]:
+        backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()))
+        backbone.load(converted.weights(), converted.manifest.bits)  # lazy: a layer is read when it first runs
+        return _probabilities(converted, tree, _streamed(backbone, on_layer)(tree, dtype)[0])
+
+    def both() -> tuple[list[Doubles], list[Doubles]]:
+        actual = result(getattr(mx, converted.manifest.dtype))
+        if not np.isfinite(np.concatenate(actual)).all():  # as the engine does when fp16 overflows
+            actual = result(mx.float32)
+        return _probabilities(converted, tree, _reference(source, on_layer)(tree)[0]), actual
+
+    return compare(*on_mlx_thread(both), reference)
+
+
+def compare(expected: Sequence[Doubles], actual: Sequence[Doubles], reference: str = "float32") -> Check:
+    pairs = list(zip(expected, actual, strict=True))
+    changes = np.array([np.abs(before - after).max() for before, after in pairs])
+    if not np.isfinite(changes).all():
+        raise KevError("The model's answers are not finite, even in float32. Its weights are damaged.")
+    changed = sum(int(before.argmax() != after.argmax()) for before, after in pairs)
+    return Check(len(pairs), float(changes.max()), float(changes.mean()), changed, reference)
+
+
+def _reference_type(converted: Converted, source: Checkpoint | Converted) -> str:
+    if isinstance(source, Checkpoint):
+        if any(not np.array_equal(source.head.tensors[name], ours) for name, ours in converted.head_tensors.items()):
+            name = converted.manifest.source
+            raise KevError(f"{name} has changed since it was converted. Run `kev-mlx models --refresh {name}`.")
+        return "float32"
+    if source.manifest.bits:
+        raise KevError(
+            f"{source.folder} is itself quantized, so there is nothing to check it against. "
+            f"Run --check on the model it came from, {source.manifest.source}."
+        )
+    return source.manifest.provenance.rounded_to or source.manifest.dtype
+
+
+def _tree(encoder: Encoder, requests: Sequence[Mapping[str, Any]]) -> Tree:
+    segments = []
+    for request in map(Request.parse, requests):
+        questions = {name: render_question(name, question) for name, question in request.questions.items()}
+        orders = {name: [list(range(len(question.keys)))] for name, question in questions.items()}
+        prompt = encoder.encode(request.state, questions, orders)
+        trunk = Segment(prompt.state)
+        segments += [trunk, *(Segment(tokens, trunk, readouts) for tokens, readouts in prompt.branches)]
+    return Tree(segments)
+
+
+def _probabilities(converted: Converted, tree: Tree, readouts: mx.array) -> list[Doubles]:
+    counts = [len(segment.readouts) - 1 for segment in tree.segments if segment.readouts]
+    logits = np.array(PointerHead.from_weights(converted.head())(readouts, counts), np.float64)
+    with np.errstate(invalid="ignore"):
+        return [softmax(part / converted.manifest.temperature) for part in np.split(logits, np.cumsum(counts[:-1]))]
+
+
+def _reference(source: Weights, on_layer: Callable[[], object]) -> Backbone:
+    def embed(tokens: Indices) -> mx.array:
+        return mx.array(np.concatenate([source.read(EMBEDDING, slice(token, token + 1)) for token in tokens.tolist()]))
+
+    def weights(number: int) -> list[tuple[str, mx.array]]:
+        prefix = f"layers.{number}."
+        names = [name for name in source.geometry.tensor_shapes() if name.startswith(prefix)]
+        return [(name.removeprefix(prefix), mx.array(source.read(name))) for name in names]
+
+    backbone = Backbone(source.geometry, embed)
+    backbone.norm.weight = mx.array(source.read("norm.weight"))
+    return _streamed(backbone, on_layer, weights)
+
+
+def _streamed(
+    backbone: Backbone,
+    on_layer: Callable[[], object],
+    weights: Callable[[int], list[tuple[str, mx.array]]] | None = None,
+) -> Backbone:
+    """The same model, good for one pass, in which each layer gets its weights, runs and is dropped."""
+    waiting = list(enumerate(backbone.layers))
+
+    def run_next(residual: mx.array, update: mx.array, step: Pass) -> tuple[mx.array, mx.array, None]:
+        number, layer = waiting.pop(0)
+        if weights:
+            layer.load_weights(weights(number))
+        residual, update, _ = layer(residual, update, step)
+        mx.eval(residual, update)
+        mx.clear_cache()
+        on_layer()
+        return residual, update, None
+
+    backbone.layers = [cast(Layer, run_next)] * len(waiting)
+    return backbone
