@@ -44,13 +44,11 @@ def choose_route(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.
     return Route(gated_delta, attend)
 
 
-def verdicts(
-    attention: AttentionShape, delta: DeltaShape | None, dtype: mx.Dtype, *, recheck: bool = False
-) -> list[Verdict]:
+def verdicts(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.Dtype) -> list[Verdict]:
     """One for each of the model's kernels, or none if `why_only_ops` gives a reason."""
     if why_only_ops():
         return []
-    return [verdict_on(shape, dtype, recheck=recheck) for shape in (delta, attention) if shape]
+    return [verdict_on(shape, dtype) for shape in (delta, attention) if shape]
 
 
 def why_only_ops() -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -47,6 +47,12 @@ class DeltaShape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.key_heads}/{self.value_heads} heads of {self.key_dim}x{self.value_dim}"
+
+
+def mixer_shapes(geometry: Any) -> tuple[AttentionShape, DeltaShape | None]:
+    """From a `kev_convert.Geometry`, whose fields have the same names."""
+    attention = AttentionShape._make(getattr(geometry, field) for field in AttentionShape._fields)
+    return attention, geometry.delta and DeltaShape._make(getattr(geometry.delta, f) for f in DeltaShape._fields)
 
 
 def delta_class(tree: Tree) -> str:

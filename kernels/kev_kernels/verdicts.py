@@ -58,7 +58,7 @@ def verdict_on(shape: AttentionShape | DeltaShape, dtype: mx.Dtype, *, recheck: 
             return Verdict.model_validate_json(record.read_bytes())
         except (OSError, ValidationError):
             pass
-    log.info("Checking the %s kernel for %s on this machine; this is done once.", shape.kernel, shape)
+    print(f"Checking the Metal {shape.kernel} kernel ({shape}) on this machine. This is done once.", file=sys.stderr)
     verdict = _probe(subject)
     if isinstance(verdict, str):
         verdict = Verdict(kernel=shape.kernel, shape=str(shape), dtype=subject[1], failure=verdict)

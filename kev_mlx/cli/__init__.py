@@ -6,6 +6,7 @@ import typer
 
 from kev_mlx.cli.ask import ask
 from kev_mlx.cli.convert import convert
+from kev_mlx.cli.doctor import doctor
 from kev_mlx.cli.models import models
 from kev_mlx.errors import KevError
 from kev_mlx.machine import require_mlx
@@ -21,6 +22,7 @@ app.callback()(require_mlx)
 app.command()(ask)
 app.command()(convert)
 app.command()(models)
+app.command()(doctor)
 
 
 def main() -> None:

@@ -1,0 +1,76 @@
+"""`kev-mlx doctor`: this machine, and what the first-run check makes of each Metal kernel on it."""
+
+from typing import Annotated
+
+from typer import Option
+
+from kev_mlx.cli.options import Dtype
+
+
+def doctor(
+    dtype: Dtype = None,
+    recheck: Annotated[bool, Option("--recheck", help="Check and time the kernels again.")] = False,
+) -> None:
+    """Show the chip, memory and versions, and which Metal kernels are used and why. Downloads nothing.
+
+    \b
+    Examples:
+      kev-mlx doctor
+      kev-mlx doctor --dtype bfloat16 --recheck
+    """
+    import kev_convert
+    from kev_mlx.settings import Settings
+
+    chosen = Settings.from_environment(dtype=dtype).dtype or kev_convert.default_dtype()
+    _print_machine(chosen)
+    _print_kernels(chosen, recheck)
+
+
+def _print_machine(dtype: str) -> None:
+    import platform
+    from importlib.metadata import version
+
+    import mlx.core as mx
+    import psutil
+
+    import kev_convert
+    from kev_convert.budget import gigabytes
+
+    macos = platform.mac_ver()[0]
+    memory, usable = gigabytes(psutil.virtual_memory().total), gigabytes(kev_convert.usable_memory())
+    facts = {
+        "Chip": f"{mx.device_info()['device_name']} ({platform.machine()})",
+        "Memory": f"{memory}, of which a model can use {usable}",
+        "System": f"macOS {macos}" if macos else f"{platform.system()} {platform.release()}",
+        "Versions": f"kev-mlx {version('kev-mlx')}, MLX {version('mlx')}, Python {platform.python_version()}",
+        "Device": f"{mx.default_device().type.name.upper()}, {dtype}",
+        "Home": kev_convert.home(),
+    }
+    for name, fact in facts.items():
+        print(f"{name:<10}{fact}")
+
+
+def _print_kernels(dtype: str, recheck: bool) -> None:
+    import mlx.core as mx
+
+    import kev_convert
+    from kev_kernels.choice import why_only_ops
+    from kev_kernels.route import Route
+    from kev_kernels.shapes import AttentionShape, DeltaShape, mixer_shapes
+    from kev_kernels.verdicts import verdict_on
+
+    print("\nMetal kernels. Plain MLX operations take the place of any that is not used.")
+    if reason := why_only_ops():
+        for kernel in Route._fields:
+            print(f"  {kernel}: not used: {reason}")
+        return
+
+    releases: dict[AttentionShape | DeltaShape, list[str]] = {}
+    for name, release in kev_convert.RELEASES.items():
+        for shape in filter(None, mixer_shapes(release.geometry)):
+            releases.setdefault(shape, []).append(name)
+    for shape in sorted(releases, key=lambda shape: shape.kernel):
+        verdict = verdict_on(shape, getattr(mx, dtype), recheck=recheck)
+        print(f"  {shape.kernel}, {shape} ({', '.join(releases[shape])}): {verdict.reason}", flush=True)
+        for name, timing in verdict.timings.items():
+            print(f"    {name:<8} Metal {timing.metal_ms:7.2f} ms   ops {timing.ops_ms:7.2f} ms")
