@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +70,9 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 
 def route_for(geometry: Geometry, dtype: mx.Dtype) -> Route:
     """The kernels that have proved right and fastest on this machine."""
-    delta = geometry.delta
     return choose_route(
         AttentionShape(geometry.query_heads, geometry.kv_heads, geometry.head_dim),
-        delta and DeltaShape(delta.key_heads, delta.value_heads, delta.key_dim, delta.value_dim, delta.conv_width),
+        DeltaShape(**asdict(geometry.delta)) if geometry.delta else None,
         dtype,
     )
 

@@ -47,7 +47,7 @@ class Settings(BaseModel):
         given = {name: value for name, value in given.items() if value is not None}
         found = {name: value for name, variable in VARIABLES.items() if (value := os.environ.get(variable))}
         try:
-            return cls(**found | given)
+            return cls.model_validate(found | given)
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])

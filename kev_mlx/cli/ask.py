@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -77,7 +76,7 @@ def _questions(nouls: list[str], choices: list[str], scores: list[str]) -> dict[
 def _read(source: str) -> str:
     """Without the final newline that editors and `echo` add: the model would read it as part of the state."""
     try:
-        with Path(source).open(encoding="utf-8-sig") if source != "-" else open(0, encoding="utf-8-sig") as file:
+        with open(0 if source == "-" else source, encoding="utf-8-sig", closefd=source != "-") as file:
             return file.read().removesuffix("\n")
     except UnicodeDecodeError:
         raise KevError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None

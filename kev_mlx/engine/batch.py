@@ -6,15 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kev_kernels.tree import Prefix, Segment
-from kev_mlx.engine.cache import PrefixCache
+from kev_mlx.engine.cache import GROWING_STATE, UNSETTLED_TOKENS, PrefixCache
 from kev_mlx.engine.job import TOKEN_BYTES, Job, Node, Point, Progress
 from kev_mlx.settings import Settings
 
 MOST_SNAPSHOTS = 8  # in one pass, for the cache's sake alone
 WORTH_SHARING = 32  # tokens in common with another state that earn a snapshot
-# Appended text can change a state's last few tokens, so a longer state also gets a snapshot this far from its end.
-UNSETTLED_TOKENS = 8
-GROWING_STATE = 128
 
 
 @dataclass

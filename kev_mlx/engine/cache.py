@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kev_kernels.tree import Block, Prefix
-from kev_mlx.engine.job import Point
+from kev_mlx.engine.job import TOKEN_BYTES, Point
 
 SNAPSHOTS_PER_STATE = 4  # a DeltaNet snapshot is tens of megabytes whatever its length
 ENTRIES_PER_STATE = 2  # the usual number: one at the end, one just before it
+# Appended text can change a state's last few tokens, so a longer state also gets a snapshot this far from its end.
+UNSETTLED_TOKENS = 8
+GROWING_STATE = 128
 SHORT = 2  # a state cannot evict one more than this many times as long...
 IDLE_SECONDS = 600  # ...until that one has gone unused for this long
 
@@ -65,7 +68,7 @@ class PrefixCache:
 
     def _spare_ancestors(self, key: bytes) -> list[Entry]:
         """The snapshots along this state beyond its share: those that others reused least, but never the nearest."""
-        ancestors = [entry for other, entry in self._entries.items() if key.startswith(other)]
+        ancestors = [entry for other, entry in self._entries.items() if key.startswith(_settled(other))]
         candidates = sorted(ancestors, key=lambda entry: entry.point.length)[:-1]
         candidates.sort(key=lambda entry: (entry.hits, entry.used), reverse=True)
         return candidates[SNAPSHOTS_PER_STATE - 2 :]
@@ -82,3 +85,8 @@ class PrefixCache:
                 blocks.update(entry.prefix.blocks)
                 total += cost
         return kept, total
+
+
+def _settled(key: bytes) -> bytes:
+    """The tokens that a state still has after it has grown."""
+    return key[: -UNSETTLED_TOKENS * TOKEN_BYTES] if len(key) >= GROWING_STATE * TOKEN_BYTES else key

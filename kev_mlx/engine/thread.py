@@ -10,6 +10,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TypeVar
 
+import mlx.core as mx
+
 Result = TypeVar("Result")
 
 _tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -38,6 +40,7 @@ def _serve() -> None:
     while task := _tasks.get():
         task()
         del task  # it may be the last reference to a model
+    mx.clear_streams()  # left to the thread's own exit, this races with the interpreter's and aborts it
 
 
 @atexit.register

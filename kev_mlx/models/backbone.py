@@ -40,7 +40,7 @@ class Backbone(nn.Module):
         """Take all the weights. A projection that comes with scales is quantized to `bits`."""
         quantized = []
         for name, module in self.named_modules():
-            if (scales := weights.get(f"{name}.scales")) is not None:
+            if bits and (scales := weights.get(f"{name}.scales")) is not None:
                 outputs, inputs = module.weight.shape
                 quantized.append(
                     (name, QuantizedLinear(inputs, outputs, "bias" in module, inputs // scales.shape[1], bits))

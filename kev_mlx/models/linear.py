@@ -1,5 +1,7 @@
 """Projections. MLX's CPU back end multiplies only fp32 quickly, so there they widen first and round after."""
 
+from typing import cast
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -14,7 +16,7 @@ class Linear(nn.Linear):
 class QuantizedLinear(nn.QuantizedLinear):
     def __call__(self, x: mx.array) -> mx.array:
         if on_gpu():
-            return super().__call__(x)
+            return cast(mx.array, super().__call__(x))
         scales, biases = self["scales"].astype(mx.float32), self["biases"].astype(mx.float32)
         return _in_fp32(x, mx.dequantize(self.weight, scales, biases, self.group_size, self.bits), self.get("bias"))
 

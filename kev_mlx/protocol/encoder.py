@@ -47,9 +47,9 @@ class Encoder:
     """Safe to use from any thread."""
 
     def __init__(self, tokenizer: Tokenizer, *, date_facts: bool = False, truncate_states: bool = False) -> None:
-        ids = [tokenizer.token_to_id(token) for token in DELIMITERS]
-        if None in ids:
-            raise KevError(f"The tokenizer lacks {DELIMITERS[ids.index(None)]}, which Kev uses as a delimiter.")
+        ids = [found for token in DELIMITERS if (found := tokenizer.token_to_id(token)) is not None]
+        if len(ids) < len(DELIMITERS):
+            raise KevError(f"The tokenizer lacks one of Kev's delimiters: {' '.join(DELIMITERS)}.")
         self._state, self._question, self._open, self._close, self._decide = ids
         self._tokenizer, self._date_facts, self.truncate_states = tokenizer, date_facts, truncate_states
         self._remembered = lru_cache(maxsize=4096)(self.tokenize)

@@ -1,6 +1,6 @@
 """The request types. Unknown fields are ignored at every level."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
@@ -54,7 +54,7 @@ class Score(BaseModel):
 
     type: Literal["score"]
     instructions: Any = None
-    criteria: list[Any] = Field(min_length=1, max_length=MAX_OPTIONS)
+    criteria: Sequence[Any] = Field(min_length=1, max_length=MAX_OPTIONS)  # not a set, whose order is arbitrary
 
 
 def _known_type(question: Any) -> Any:

@@ -1,6 +1,7 @@
 """The gated delta rule over a batch of sequences: M <- g M;  M <- M + beta (v - M k) k^T;  o = M q."""
 
 from functools import cache
+from math import ceil
 
 import mlx.core as mx
 import numpy as np
@@ -8,20 +9,21 @@ from numpy.typing import NDArray
 
 from kev_kernels.device import on_gpu
 
-CHUNK = 32
+CHUNK = 32  # tokens, at most
 # (Hk, Hv) for which MLX has a GPU kernel at head width 128. For any other it loops over tokens.
 BUILT_IN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
 def padded_length(length: int) -> int:
-    """The next length that `delta_rule` takes: a power of two, or whole chunks."""
-    return 1 << (length - 1).bit_length() if length < CHUNK else -(-length // CHUNK) * CHUNK
+    """The next length that `delta_rule` takes: as few equal chunks as will do, each a multiple of 8."""
+    step = 8 * ceil(length / CHUNK)
+    return step * ceil(length / step)
 
 
 def delta_rule(
     q: mx.array, k: mx.array, v: mx.array, log_decay: mx.array, beta: mx.array, matrix: mx.array | None
 ) -> tuple[mx.array, mx.array]:
-    """q, k [B, N, Hk, Dk]; v [B, N, Hv, Dv]; log_decay, beta [B, N, Hv]; matrix [B or 1, Hv, Dv, Dk], or None for zeros.
+    """q, k [B, N, Hk, Dk]; v [B, N, Hv, Dv]; log_decay, beta [B, N, Hv]; matrix [B or 1, Hv, Dv, Dk], None for 0.
 
     Returns the outputs [B, N, Hv, Dv] and the final matrices [B, Hv, Dv, Dk]. Everything is fp32.
     """
@@ -39,7 +41,7 @@ def _chunked(
     """Within a chunk, the tokens' corrections solve one triangular system. Only the matrix passes between chunks."""
     batch, length, key_heads, key_dim = k.shape
     value_heads, value_dim = v.shape[2:]
-    size = min(length, CHUNK)
+    size = length // ceil(length / CHUNK)
 
     def in_chunks(x: mx.array) -> mx.array:  # [B, N, H, D] -> [chunks, B, Hk, H / Hk, size, D]
         x = x.reshape(batch, length // size, size, key_heads, -1, x.shape[-1])
@@ -75,7 +77,7 @@ def _invert_unit_lower(a: mx.array) -> mx.array:
     """
     size = a.shape[-1]
     inverse = mx.eye(size) - a * mx.array(_corners(size, 1))
-    for level in range(1, size.bit_length() - 1):
+    for level in range(1, (size - 1).bit_length()):
         inverse = inverse - inverse @ (a * mx.array(_corners(size, 1 << level))) @ inverse
     return inverse
 
@@ -84,4 +86,4 @@ def _invert_unit_lower(a: mx.array) -> mx.array:
 def _corners(size: int, block: int) -> NDArray[np.float32]:
     """Ones in the lower left quarter of each diagonal square of side 2 * block."""
     index = np.arange(size) // block
-    return ((index[:, None] % 2 == 1) & (index[:, None] - 1 == index)).astype(np.float32)
+    return np.asarray((index[:, None] % 2 == 1) & (index[:, None] - 1 == index), np.float32)
