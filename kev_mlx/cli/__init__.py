@@ -8,6 +8,7 @@ from kev_mlx.cli.ask import ask
 from kev_mlx.cli.convert import convert
 from kev_mlx.cli.doctor import doctor
 from kev_mlx.cli.models import models
+from kev_mlx.cli.serve import serve
 from kev_mlx.errors import KevError
 from kev_mlx.machine import require_mlx
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.callback()(require_mlx)
+app.command()(serve)
 app.command()(ask)
 app.command()(convert)
 app.command()(models)

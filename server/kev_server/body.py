@@ -1,0 +1,154 @@
+"""A request's body: received within limits, then decompressed and parsed."""
+
+import asyncio
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kev_mlx.errors import BusyError, Problem, RequestError
+from kev_mlx.protocol.render import MAX_DEPTH
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_BODY_BYTES = 4 * 2**20  # as sent, and again once decompressed
+MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of all bodies that are arriving or waiting to be tokenized
+SMALL_BODY_BYTES = 32 * 2**10  # tokenized in milliseconds
+UPLOAD_SECONDS = 60
+LINGER_SECONDS = 5
+DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
+    "identity": lambda file: file,
+    "gzip": lambda file: gzip.GzipFile(fileobj=file),
+    "zstd": zstd.ZstdFile,
+}
+
+
+@dataclass(frozen=True)
+class Body:
+    sent: bytes
+    encoding: str
+
+    @cached_property
+    def small(self) -> bool:
+        return len(self.sent) <= SMALL_BODY_BYTES and len(self._read(SMALL_BODY_BYTES + 1)) <= SMALL_BODY_BYTES
+
+    def json(self) -> Any:
+        """By the standard library, whose reading of numbers and repeated keys is the one the model was trained on."""
+        content = self._read(MAX_BODY_BYTES + 1)
+        if len(content) > MAX_BODY_BYTES:
+            raise _too_large("once decompressed")
+        try:
+            return json.loads(content)
+        except json.JSONDecodeError as error:
+            raise RequestError(Problem((error.pos,), f"Invalid JSON: {error}", "json_invalid")) from None
+        except RecursionError:
+            raise RequestError(Problem((), f"Nested deeper than the limit of {MAX_DEPTH} levels")) from None
+        except UnicodeDecodeError:
+            raise HTTPException(400, "The body is not UTF-8 text.") from None
+        except ValueError:
+            digits = sys.get_int_max_str_digits()
+            raise HTTPException(400, f"The body holds an integer of more than {digits:,} digits.") from None
+
+    def _read(self, size: int) -> bytes:
+        try:
+            with DECODERS[self.encoding](io.BytesIO(self.sent)) as file:
+                return file.read(size)
+        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError):
+            raise HTTPException(400, f"The body is not valid {self.encoding} data.") from None
+
+
+class Intake:
+    """Receives bodies and counts the bytes held. A small body always gets in, whatever the large ones take."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    @asynccontextmanager
+    async def hold(self, request: Request) -> AsyncIterator[Body]:
+        encoding = _check_headers(request.headers)
+        chunks, size = [], 0
+        try:
+            try:
+                async with asyncio.timeout(UPLOAD_SECONDS):
+                    async for chunk in request.stream():
+                        chunks.append(chunk)
+                        size += len(chunk)
+                        self._held += len(chunk)
+                        if size > MAX_BODY_BYTES:
+                            raise _too_large("as sent")
+                        if size > SMALL_BODY_BYTES and self._held > MAX_HELD_BYTES:
+                            raise BusyError(retry_after=1)
+            except TimeoutError:
+                raise HTTPException(408, f"The body did not arrive within {UPLOAD_SECONDS} seconds.") from None
+            body = Body(b"".join(chunks), encoding)
+            chunks.clear()
+            yield body
+        finally:
+            self._held -= size
+
+
+def _check_headers(headers: Headers) -> str:
+    """Refuse what can be refused unread, and return the encoding."""
+    media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+    if media_type.startswith("multipart/"):
+        message = "Kev reads text only, so it cannot take images or other assets. Send JSON, not multipart data"
+        raise RequestError(Problem((), message, "unsupported"))
+    if media_type != "application/json" and not media_type.endswith("+json"):
+        raise RequestError(Problem((), "Send the header Content-Type: application/json", "content_type"))
+    encoding = ", ".join(headers.getlist("content-encoding")).lower() or "identity"
+    if encoding not in DECODERS:
+        raise HTTPException(415, "Content-Encoding must be zstd, gzip or absent.", {"accept-encoding": "zstd, gzip"})
+    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise _too_large("as sent")
+    return encoding
+
+
+def _too_large(when: str) -> HTTPException:
+    return HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes, {when}.")
+
+
+@dataclass
+class Linger:
+    """Closing a connection in mid-upload resets it, and the caller never reads why. So discard the upload first.
+
+    uvicorn does that itself on a connection that is kept alive.
+    """
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if Headers(scope=scope).get("connection", "").lower() != "close":
+            return await self.app(scope, receive, send)
+        uploading = True
+
+        async def receive_and_note() -> Message:
+            nonlocal uploading
+            message = await receive()
+            uploading = message.get("more_body", False)
+            return message
+
+        async def send_and_linger(message: Message) -> None:
+            if uploading and message["type"] == "http.response.body":
+                await send({**message, "more_body": True})
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        while uploading:
+                            await receive_and_note()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        return await self.app(scope, receive_and_note, send_and_linger)
