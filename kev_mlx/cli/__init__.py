@@ -5,10 +5,16 @@ import sys
 import typer
 
 from kev_mlx.cli.ask import ask
+from kev_mlx.cli.batch import batch
+from kev_mlx.cli.bench import bench
+from kev_mlx.cli.calibrate import calibrate
+from kev_mlx.cli.compare import compare
 from kev_mlx.cli.convert import convert
 from kev_mlx.cli.doctor import doctor
+from kev_mlx.cli.eval import evaluate
 from kev_mlx.cli.models import models
 from kev_mlx.cli.serve import serve
+from kev_mlx.cli.train import train
 from kev_mlx.errors import KevError
 from kev_mlx.machine import require_mlx
 
@@ -22,9 +28,15 @@ app = typer.Typer(
 app.callback()(require_mlx)
 app.command()(serve)
 app.command()(ask)
+app.command()(batch)
+app.command("eval")(evaluate)
+app.command()(calibrate)
+app.command()(compare)
 app.command()(convert)
 app.command()(models)
 app.command()(doctor)
+app.command()(bench)
+app.command()(train)
 
 
 def main() -> None:

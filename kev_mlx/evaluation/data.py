@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.files import excerpt, read_objects
+from kev_mlx.evaluation.files import excerpt, printable, read_objects
 from kev_mlx.protocol.render import RenderedQuestion, render, render_question
 from kev_mlx.protocol.request import Request
 
@@ -32,6 +32,10 @@ class Record:
     group: str  # records of one group are resampled together and share a fold
     source: str
     variant: str
+
+    @property
+    def headline(self) -> bool:
+        return is_headline(self.source, self.variant)
 
     @property
     def state_text(self) -> str:
@@ -60,6 +64,10 @@ def parse_record(data: dict[str, Any], index: int, line: int, *, labelled: bool 
     defaults = {"id": f"custom/{index}", "group_id": f"custom/{index}", "source": "custom", "variant": "clean"}
     names = [_name(f"_meta.{field}", meta.get(field), default) for field, default in defaults.items()]
     return Record(line, request, questions, labels, *names)
+
+
+def is_headline(source: str, variant: str) -> bool:
+    return variant == "clean" and source != "unknowable"
 
 
 def digest(value: Any) -> str:
@@ -115,4 +123,4 @@ def _target(where: str, question: RenderedQuestion, given: Any) -> list[float]:
 def _name(where: str, value: Any, default: str) -> str:
     if isinstance(value, dict | list):
         raise KevError(f"{where} must be a text or a number")
-    return default if value is None else str(value)
+    return default if value is None else printable(str(value))

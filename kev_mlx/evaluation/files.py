@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -35,7 +36,7 @@ def json_lines(path: Path) -> Iterator[tuple[int, str]]:
 def decode_object(text: str) -> dict[str, Any]:
     require_utf8(text)
     try:
-        value = json.loads(text.rstrip())
+        value = _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
         raise KevError(f"Not valid JSON at {place}: {error.msg}") from None
@@ -44,6 +45,17 @@ def decode_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise KevError("Must be one JSON object, {...}")
     return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON parsers keep the last of two equal keys, which would drop a question or a label unnoticed."""
+    if len(value := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise KevError(f"The key {excerpt(key, 80)!r} is in one object twice")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def read_object(path: Path) -> dict[str, Any]:

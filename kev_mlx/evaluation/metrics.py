@@ -8,14 +8,17 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
+from kev_mlx.evaluation.data import Record
 from kev_mlx.evaluation.rows import FLOOR, Row, indices_by
 
+Item = TypeVar("Item", Row, Record)
 Values = dict[str, Doubles]  # each [resamples]
 Statistic = Callable[[Doubles], Values]  # of weights [resamples, rows]
 Groups = Mapping[str, Sequence[str]]  # a name and its sources
@@ -30,8 +33,8 @@ def metrics(rows: Sequence[Row], groups: Groups | None = None) -> dict[str, floa
     return {name: number(value[0]) for name, value in overall(rows, groups)(np.ones((1, len(rows)))).items()}
 
 
-def headline_rows(rows: Iterable[Row]) -> list[Row]:
-    if not (chosen := [row for row in rows if row.headline]):
+def headline_only(items: Iterable[Item]) -> list[Item]:
+    if not (chosen := [item for item in items if item.headline]):
         raise KevError('Nothing to measure: every record has a variant other than "clean" or the source "unknowable".')
     return chosen
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kev_mlx.decision import Doubles, softmax
-from kev_mlx.evaluation.data import Record
+from kev_mlx.evaluation.data import Record, is_headline
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0
 
@@ -43,7 +43,7 @@ class Row:
 
     @property
     def headline(self) -> bool:
-        return self.variant == "clean" and self.source != "unknowable"
+        return is_headline(self.source, self.variant)
 
     @property
     def raw_logits(self) -> Doubles:

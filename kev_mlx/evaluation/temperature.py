@@ -13,6 +13,7 @@ from kev_mlx.evaluation.rows import Row, clusters_by_source
 
 GRID = 2 ** (-2 + np.arange(121) / 30)
 FOLDS = 5
+FEWEST_ERRORS = 5  # with fewer to hold it back, the fit runs towards certainty
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Calibration:
     temperature: float
     shipped_temperature: float
     at_grid_end: bool  # the best temperature may lie beyond it
+    safe: bool  # False if it makes the model surer on the strength of too few errors
     questions: int
     raw: dict[str, float | None]  # at temperature 1
     before: dict[str, float | None]
@@ -41,6 +43,7 @@ def calibrate(rows: Sequence[Row]) -> Calibration:
         temperature=fitted,
         shipped_temperature=rows[0].temperature,
         at_grid_end=fitted in (GRID[0], GRID[-1]),
+        safe=is_safe(rows, fitted, rows[0].temperature),
         questions=len(rows),
         raw=metrics([row.at(1.0) for row in rows]),
         before=metrics(rows),
@@ -48,6 +51,10 @@ def calibrate(rows: Sequence[Row]) -> Calibration:
         out_of_fold=metrics([row.at(others[f]) for row, f in zip(rows, fold_of, strict=True)]) if others else None,
         fold_temperatures=others,
     )
+
+
+def is_safe(rows: Sequence[Row], fitted: float, previous: float) -> bool:
+    return fitted >= previous or sum(row.answer != row.label for row in rows) >= FEWEST_ERRORS
 
 
 def folds(rows: Sequence[Row]) -> NDArray[np.intp]:

@@ -1,0 +1,102 @@
+"""How two runs differ where nobody knows the right answers."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kev_mlx.decision import Doubles
+from kev_mlx.evaluation.bootstrap import paired
+from kev_mlx.evaluation.rows import Row, indices_by
+from kev_mlx.evaluation.threshold import coverage_curve, share_interval
+from kev_mlx.protocol.response import DECIMALS
+
+LARGEST = 10
+
+
+@dataclass(frozen=True)
+class MatchedThreshold:
+    reference_threshold: float
+    reference_share: float  # of decisions automated
+    unchanged_share: float  # the candidate's, at the reference's threshold
+    threshold: float | None  # None if the reference automates nothing
+    share: float
+    agreement: float | None  # among those that the candidate then automates
+
+
+@dataclass(frozen=True)
+class Agreement:
+    questions: int
+    agreement: float
+    interval: tuple[float, float]
+    mean_distance: float  # total variation between the two distributions
+    on_probability: MatchedThreshold
+    on_confidence: MatchedThreshold | None  # on the response's `confidence`, which a noul lacks
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    line: int
+    id: str
+    question: str
+    distance: float
+    reference: tuple[str, float]  # the answer and its probability
+    candidate: tuple[str, float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    overall: Agreement
+    by_question: dict[str, Agreement]
+    largest_disagreements: list[Disagreement]
+
+
+def compare_answers(reference: Sequence[Row], candidate: Sequence[Row], threshold: float) -> Comparison:
+    first, second = paired(reference, candidate)
+    pairs = list(zip(first, second, strict=True))
+    largest = heapq.nlargest(LARGEST, ((a, b) for a, b in pairs if a.answer != b.answer), lambda pair: _distance(*pair))
+    return Comparison(
+        _agreement(pairs, threshold),
+        {
+            name: _agreement([pairs[index] for index in found], threshold)
+            for name, found in indices_by(first, lambda row: row.question).items()
+        },
+        [Disagreement(a.line, a.id, a.question, _distance(a, b), _verdict(a), _verdict(b)) for a, b in largest],
+    )
+
+
+def _agreement(pairs: Sequence[tuple[Row, Row]], threshold: float) -> Agreement:
+    same = np.array([a.answer == b.answer for a, b in pairs], float)
+    probabilities = np.array([(a.confidence, b.confidence) for a, b in pairs])
+    confidences = np.array([(a.api_confidence, b.api_confidence) for a, b in pairs], float)  # None becomes NaN
+    return Agreement(
+        len(pairs),
+        float(same.mean()),
+        share_interval(int(same.sum()), len(pairs)),
+        float(np.mean([_distance(a, b) for a, b in pairs])),
+        _match(probabilities, same, threshold),
+        None if np.isnan(confidences).any() else _match(confidences, same, threshold),
+    )
+
+
+def _match(values: Doubles, same: Doubles, threshold: float) -> MatchedThreshold:
+    """The candidate's threshold that automates nearest to as many decisions; the higher one of two as near."""
+    reference, candidate = values.round(DECIMALS).T
+    share, unchanged = float((reference >= threshold).mean()), float((candidate >= threshold).mean())
+    if not share:
+        return MatchedThreshold(threshold, share, unchanged, None, 0.0, None)
+    thresholds, accepted, differing = coverage_curve(candidate, same)
+    best = np.abs(accepted - (reference >= threshold).sum()).argmin()
+    agreement = float(1 - differing[best] / accepted[best])
+    return MatchedThreshold(
+        threshold, share, unchanged, float(thresholds[best]), float(accepted[best] / len(same)), agreement
+    )
+
+
+def _distance(a: Row, b: Row) -> float:
+    return sum(abs(p - q) for p, q in zip(a.probabilities, b.probabilities, strict=True)) / 2
+
+
+def _verdict(row: Row) -> tuple[str, float]:
+    return row.keys[row.answer], row.confidence
