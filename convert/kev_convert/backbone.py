@@ -63,7 +63,7 @@ class Backbone:
         if f"language_model.model.{EMBEDDING}" in everything:
             raise CheckpointError(f"{folder} is already converted for mlx-lm. The original weights are needed.")
         stored = {ours: tensor for name, tensor in everything.items() if (ours := _our_name(name))}
-        check_shapes(stored, _stored_shapes(self.geometry), folder)
+        check_shapes(stored, stored_shapes(self.geometry), folder)
         return stored
 
     def read(self, name: str, rows: slice = ALL) -> Array:
@@ -123,7 +123,7 @@ def write_backbone(folder: Path, weights: Weights, *, as_base: bool = False) -> 
         values = weights.read(name, rows)
         return _swap_convolution(values - 1 if _zero_centred(geometry, name) else values)
 
-    shapes = _stored_shapes(geometry)
+    shapes = stored_shapes(geometry)
     plan = {prefix + name: Spec(BFLOAT16, shape) for name, shape in shapes.items()}
     blocks = ((prefix + name, stored(name, rows)) for name, shape in shapes.items() for rows in row_blocks(shape))
     write_shards(folder, plan, blocks)
@@ -135,7 +135,7 @@ def _our_name(stored_name: str) -> str | None:
     return name if name.startswith(("embed_tokens.", "layers.", "norm.")) and not name.endswith("inv_freq") else None
 
 
-def _stored_shapes(geometry: Geometry) -> Shapes:
+def stored_shapes(geometry: Geometry) -> Shapes:
     return {name: (shape[0], *shape[:0:-1]) for name, shape in geometry.tensor_shapes().items()}
 
 

@@ -1,5 +1,6 @@
 """The Hugging Face Hub. Imported only when a model is not here yet."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
@@ -29,8 +30,13 @@ def open_repository(hub: HubId) -> Origin:
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
     if not sizes:
         raise CheckpointError(f"{hub} is an empty repository.")
-    folder = Path(constants.HF_HUB_CACHE) / f"models--{hub.repo.replace('/', '--')}" / "snapshots" / info.sha
-    return Origin(folder, HubId(hub.repo, info.sha), sizes, info.last_modified)
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{hub.repo.replace('/', '--')}"
+    if hub.revision != info.sha:  # files are fetched by commit, so the client would not note what the branch means
+        reference = cache / "refs" / (hub.revision or "main")
+        with suppress(OSError):
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(info.sha)
+    return Origin(cache / "snapshots" / info.sha, HubId(hub.repo, info.sha), sizes, info.last_modified)
 
 
 def download(hub: HubId, names: list[str]) -> None:
