@@ -81,12 +81,13 @@ def start_engine(
     backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route, settings: Settings
 ) -> Engine:
     """Call this on the MLX thread."""
-    mx.set_cache_limit(BUFFER_POOL_BYTES)
+    mx.set_cache_limit(0)  # pooling the warm-up's buffers would add hundreds of megabytes to the peak of loading
     if working_set := mx.device_info().get("max_recommended_working_set_size"):
         mx.set_wired_limit(int(working_set))  # or macOS may page the weights out between requests
     runner = Runner(backbone, PointerHead.from_weights(head), dtype, route)
     mx.eval(backbone.parameters(), runner.head.parameters())
     _warm_up(runner)
+    mx.set_cache_limit(BUFFER_POOL_BYTES)
     # A third of what the loaded models leave; passes and other programs need the rest.
     spare = min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - mx.get_active_memory()) // 3)
     capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)
