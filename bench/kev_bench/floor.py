@@ -1,0 +1,46 @@
+"""The floor: the weight matmuls of our passes, and nothing else. Use it on the MLX thread."""
+
+import time
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from kev_mlx.engine.runner import Runner
+
+Product = tuple[nn.Module, int, int]  # a projection, its rows and its input width
+
+READOUT_ROWS_ONLY = ("q_proj", "o_proj", "out_proj", "gate_proj", "up_proj", "down_proj")  # in the last layer
+
+
+def products(runner: Runner, pass_rows: Sequence[int], readouts: int) -> list[list[Product]]:
+    """Layer by layer for each pass, and then all the read-out rows at once."""
+    layers = runner.backbone.layers
+    whole: list[list[tuple[nn.Module, int]]] = [[] for _ in layers]
+    cut: list[Product] = []
+    for layer, projections in zip(layers, whole, strict=True):
+        for name, module in layer.named_modules():
+            if isinstance(module, nn.Linear | nn.QuantizedLinear):
+                width = module.weight.shape[1] * 32 // getattr(module, "bits", 32)
+                if layer is layers[-1] and name.endswith(READOUT_ROWS_ONLY):
+                    cut.append((module, readouts, width))
+                else:
+                    projections.append((module, width))
+    return [*([(module, rows, width) for module, width in layer] for rows in pass_rows for layer in whole), cut]
+
+
+def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> float:
+    groups = products(runner, pass_rows, readouts)
+    shapes = {(rows, width) for group in groups for _, rows, width in group}
+    inputs = {shape: mx.random.normal(shape).astype(runner.dtype) for shape in shapes}
+    mx.eval(inputs)
+    began = time.perf_counter()
+    running: list[mx.array] = []
+    for group in groups:
+        # Two layers in flight: the device never waits, and outputs reuse their buffers as they do in a pass.
+        outputs = [module(inputs[rows, width]) for module, rows, width in group]
+        mx.async_eval(outputs)
+        mx.eval(running)
+        running = outputs
+    mx.eval(running)
+    return time.perf_counter() - began

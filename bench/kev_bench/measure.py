@@ -1,0 +1,108 @@
+"""Times one workload on several engines: the same requests for all, in turns, and their answers compared."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from tokenizers import Tokenizer
+
+from kev_bench.contenders import Contender, MlxLm, Ours
+from kev_bench.floor import floor_seconds
+from kev_bench.on_mlx_lm import without_token_loop
+from kev_bench.results import EngineResult, Times, WorkloadResult
+from kev_bench.workloads import WORKLOADS, Request, calls_of
+from kev_kernels.device import on_gpu
+from kev_mlx.decision import Decision
+from kev_mlx.engine import on_mlx_thread
+from kev_mlx.kev import Kev
+
+# How far one probability may move, by the coarser engine's type. Upstream reports up to 0.054 for bfloat16.
+TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+
+
+class Call(NamedTuple):
+    seconds: float
+    working_bytes: int
+    probabilities: list[float]
+    tokens: int
+    readouts: int
+
+
+def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
+    """The three steps of `Kev.decide_many`, from text to responses, with this engine as the second."""
+    before = on_mlx_thread(_reset_peak)
+    began = time.perf_counter()
+    decisions = [kev.plan(request) for request in requests]
+    outcomes = contender.run(decisions)
+    list(map(Decision.response, decisions, outcomes))
+    seconds = time.perf_counter() - began
+    answers = [each for answers in map(Decision.probabilities, decisions, outcomes) for each in answers.values()]
+    return Call(
+        seconds,
+        working_bytes=max(0, mx.get_peak_memory() - before),
+        probabilities=[probability for answer in answers for probability in answer],
+        tokens=sum(decision.prompt.tokens for decision in decisions),
+        readouts=sum(len(branch.readouts) for decision in decisions for branch in decision.prompt.branches),
+    )
+
+
+def measure(
+    workload: str, tokenizer: Tokenizer, ours: Ours, baselines: Sequence[Contender], repeats: int
+) -> WorkloadResult:
+    kev, contenders, requests = ours.kev, [ours, *baselines], calls_of(workload, tokenizer)
+    for contender in contenders:
+        contender.forget()
+    if WORKLOADS[workload].primed:
+        primer = next(requests)
+        for contender in contenders:
+            call(kev, contender, primer)
+
+    calls: dict[str, list[Call]] = {contender.name: [] for contender in contenders}
+    floor = []
+    for turn in range(1 + repeats):
+        current, first = next(requests), turn % len(contenders)
+        for contender in contenders[first:] + contenders[:first]:
+            calls[contender.name].append(call(kev, contender, current))
+        readouts = calls[ours.name][-1].readouts
+        floor.append(on_mlx_thread(partial(floor_seconds, kev.engine.runner, ours.pass_rows, readouts)))
+
+    engines = {contender.name: _summary(contender, calls[contender.name]) for contender in contenders}
+    our_median = engines[ours.name].times.median_ms
+    for baseline in baselines:
+        result = engines[baseline.name]
+        result.difference = _largest_difference(calls[ours.name], calls[baseline.name])
+        result.tolerance = max(TOLERANCES[ours.dtype], TOLERANCES[baseline.dtype])
+        if result.difference <= result.tolerance:  # which NaN is not
+            result.ratio = result.times.median_ms / our_median
+        if isinstance(baseline, MlxLm) and kev.engine.runner.backbone.geometry.delta and not on_gpu():
+            with without_token_loop():
+                result.working_bytes_without_loop = call(kev, baseline, next(requests)).working_bytes
+    floor_times = Times.of(floor)
+    return WorkloadResult(
+        tokens=calls[ours.name][0].tokens,
+        engines=engines,
+        floor=floor_times,
+        floor_ratio=our_median / floor_times.median_ms,
+    )
+
+
+def _summary(contender: Contender, calls: list[Call]) -> EngineResult:
+    result = EngineResult(times=Times.of([each.seconds for each in calls]))
+    if contender.weight_bytes is not None:
+        result.working_bytes = max(each.working_bytes for each in calls)
+        result.peak_bytes = contender.weight_bytes + result.working_bytes
+    return result
+
+
+def _largest_difference(ours: list[Call], theirs: list[Call]) -> float:
+    first, second = (np.concatenate([each.probabilities for each in calls]) for calls in (ours, theirs))
+    return float(np.abs(first - second).max())
+
+
+def _reset_peak() -> int:
+    mx.synchronize()
+    mx.reset_peak_memory()
+    return mx.get_active_memory()

@@ -1,0 +1,137 @@
+"""What a run finds. `--json` writes exactly this. Times are in milliseconds and memory in bytes."""
+
+from statistics import geometric_mean, median
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from kev_kernels.verdicts import Verdict
+
+
+class Times(BaseModel):
+    first_ms: float  # not among the others: it builds kernels and grows the buffer pool
+    runs_ms: list[float]
+    median_ms: float
+
+    @classmethod
+    def of(cls, seconds: list[float]) -> Self:
+        first, *runs = (1000 * run for run in seconds)
+        return cls(first_ms=first, runs_ms=runs, median_ms=median(runs))
+
+
+class EngineResult(BaseModel):
+    times: Times
+    working_bytes: int | None = None  # the most that one call added to MLX's memory
+    peak_bytes: int | None = None  # that and the engine's weights
+    working_bytes_without_loop: int | None = None
+    # Of a baseline, against ours:
+    difference: float | None = None  # the largest in any probability
+    tolerance: float | None = None
+    ratio: float | None = None  # of the medians; None unless the engines agree
+
+    @property
+    def disagrees(self) -> bool:
+        return self.tolerance is not None and self.ratio is None
+
+
+class WorkloadResult(BaseModel):
+    tokens: int
+    engines: dict[str, EngineResult]  # ours first
+    floor: Times
+    floor_ratio: float  # our median over the floor's
+
+
+class Counts(BaseModel):
+    passes: int
+    rows: int
+    padded_rows: int
+    operations: int
+    matmuls: int
+    copied_bytes: int
+    operations_by_kind: dict[str, int]  # Kernel: a custom kernel, a compiled function or an mx.fast call
+
+
+class Traces(BaseModel):
+    layers: int
+    workloads: dict[str, dict[str, Counts]]  # by workload, then by engine
+    copied_bytes_per_question: dict[str, int]  # by engine
+
+
+class ModelResult(BaseModel):
+    name: str
+    layers: int
+    depth: int  # of the whole model
+    precisions: dict[str, str]  # by engine
+    workloads: dict[str, WorkloadResult]
+    geometric_means: dict[str, float]  # by baseline; none for one that disagrees on any workload
+    traces: Traces
+    kernels: list[Verdict]
+
+
+def geometric_means(workloads: dict[str, WorkloadResult]) -> dict[str, float]:
+    ratios: dict[str, list[float]] = {}
+    for workload in workloads.values():
+        for name, engine in workload.engines.items():
+            if engine.ratio is not None:
+                ratios.setdefault(name, []).append(engine.ratio)
+    return {name: geometric_mean(each) for name, each in ratios.items() if len(each) == len(workloads)}
+
+
+class Member(BaseModel):
+    layers: int
+    depth: int
+    times: Times
+
+
+class Generation(BaseModel):
+    qwen35: Member
+    qwen3: Member
+    interleaved: bool  # false if the two do not fit in memory together
+    ratio: float
+
+
+class Growth(BaseModel):
+    """One request, at one of several sizes."""
+
+    size: int  # questions, or state tokens
+    tokens: int
+    ms: float
+    working_bytes: int
+    peak_bytes: int
+    key_value_bytes: int  # of its state
+
+
+class Ticket(BaseModel):
+    tokens: int
+    rows: int
+
+
+class Startup(BaseModel):
+    ready_ms: float
+    reading_ms: float
+    serving_overhead_ms: float
+
+
+class Scaling(BaseModel):
+    model: str
+    layers: int
+    questions: list[Growth]
+    states: list[Growth]
+    preamble_tokens: int
+    tickets: list[Ticket]
+    startup: Startup
+
+
+class Results(BaseModel):
+    machine: dict[str, str]
+    repeats: int
+    caveats: list[str]  # to be repeated wherever a figure is shown
+    notes: list[str]  # what was left out
+    models: list[ModelResult] = []
+    generations: dict[str, Generation] = {}  # by the size of the Qwen3.5 model
+    scaling: Scaling | None = None
+    training: dict[str, Any] | None = None
+
+    @property
+    def disagrees(self) -> bool:
+        return any(e.disagrees for m in self.models for w in m.workloads.values() for e in w.engines.values())

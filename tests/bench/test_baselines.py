@@ -1,0 +1,93 @@
+from contextlib import closing
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+import kev_convert
+from kev_bench.child import Child
+from kev_bench.contenders import MlxLm, Ours, PyTorch
+from kev_bench.measure import call
+from kev_bench.subject import Subject
+from kev_bench.two_pass import TwoPass
+from kev_bench.workloads import calls_of
+from tests.support import golden
+
+NEEDS_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+
+
+def golden_subject(name, bits=None):
+    folder, base = golden.checkpoint_folder(name), golden.base_folder(name)
+    converted = kev_convert.resolve(str(folder), base=base, dtype="float32", bits=bits)
+    return Subject.converted(converted, converted.geometry)
+
+
+def check_recorded_answers(name, subject, baseline):
+    """Twice, the second time from its cached state, on the case with most questions to pad."""
+    kev = subject.start()
+    cases = [case for case in golden.cases(name).values() if len(case.get("passes", ())) == 1 and not case.get("env")]
+    case = max(cases, key=lambda case: min(6, len(case["passes"][0]["branches"])))
+    for _ in range(2):
+        answered = call(kev, baseline, [golden.request_of(case)])
+        np.testing.assert_allclose(answered.probabilities, golden.recorded_probabilities(case), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", golden.CHECKPOINTS)
+def test_mlx_lm_gives_upstreams_recorded_answers(name):
+    subject = golden_subject(name)
+    check_recorded_answers(name, subject, MlxLm(subject, "float32"))
+
+
+@NEEDS_TORCH
+def test_pytorch_gives_upstreams_recorded_answers():
+    with closing(Child("kev_bench.on_torch")) as child:
+        for name in golden.CHECKPOINTS:
+            child.call("forget")
+            subject = golden_subject(name)
+            check_recorded_answers(name, subject, PyTorch(subject, "float32", child))
+
+
+def test_pytorchs_process_imports_nothing_that_loads_our_blas(tmp_path, monkeypatch):
+    (tmp_path / "asks.py").write_text(
+        "import sys, kev_bench.child, kev_bench.two_pass\nkev_bench.child.serve(sys.modules)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with closing(Child("asks")) as child:
+        loaded = {name: child.call("__contains__", name) for name in ("numpy", "kev_mlx", "scipy_openblas32")}
+    assert loaded == {"numpy": True, "kev_mlx": False, "scipy_openblas32": False}
+
+
+def test_mlx_lm_takes_quantized_weights():
+    subject = golden_subject("qwen35-lora", bits=8)
+    assert any(name.endswith(".scales") for name in subject.weights)
+    kev, requests = subject.start(), next(calls_of("ticket", subject.tokenizer))
+    ours, theirs = (call(kev, each, requests) for each in (Ours(subject, kev), MlxLm(subject, "float32")))
+    np.testing.assert_allclose(theirs.probabilities, ours.probabilities, atol=1e-4)
+
+
+class Recorded(TwoPass):
+    def __init__(self):
+        super().__init__()
+        self.chunks, self.passes = [], []
+
+    def read_state(self, chunks):
+        self.chunks += map(len, chunks)
+
+    def read_questions(self, cache, tokens, rows, offsets):
+        self.passes.append(tokens.shape)
+        return tokens[rows, offsets]
+
+
+def test_upstreams_schedule():
+    method = Recorded()
+    questions = [(np.arange(length) + 100, [0, length - 1]) for length in (10, 30, 20, 5, 6, 7, 8)]
+    reading = method.read(np.arange(4000), questions)
+    assert method.chunks == [1024, 1024, 1024, 928]
+    assert method.passes == [(4, 30), (3, 8)]  # 16384 // (4000 + 30)
+    assert [rows.tolist() for rows in reading.readouts] == [[100, tokens[-1]] for tokens, _ in questions]
+
+
+def test_upstream_keeps_the_four_latest_states_and_matches_them_exactly():
+    method, question = Recorded(), [(np.arange(3), [2])]
+    lengths = [1, 2, 3, 4, 1, 5, 1, 2]
+    assert [method.read(np.arange(n), question).cached_tokens for n in lengths] == [0, 0, 0, 0, 1, 0, 1, 0]

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from kev_bench import measure, plan, scaling, startup, suite
+from kev_bench.child import Child
+from kev_bench.results import Traces
+from kev_kernels.device import on_gpu
+from kev_mlx.cli import app
+from kev_mlx.errors import KevError
+from tests.support import golden
+
+QUICK = ["--workloads", "ticket", "--repeats", "1"]
+REAL = ["--model", golden.checkpoint_folder("qwen3-lora"), "--base", golden.base_folder("qwen3-lora")]
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+@pytest.fixture
+def untraced(monkeypatch):
+    """Tracing starts a process, which takes seconds."""
+    monkeypatch.setattr(suite, "trace", lambda *_: Traces(layers=0, workloads={}, copied_bytes_per_question={}))
+
+
+def test_a_whole_run_as_tables_json_and_a_chart(tiny_releases, tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "QUESTION_COUNTS", (1, 10))
+    monkeypatch.setattr(scaling, "STATE_LENGTHS", (64, 256))
+    monkeypatch.setattr(startup, "REQUESTS", 3)
+    monkeypatch.setenv("KEV_MODEL", "4b")  # neither may cause a download or a refusal
+    monkeypatch.setenv("KEV_API_KEY", "a-key-for-another-server")
+    result = bench(
+        *("--sizes", "0.8b", "--layers", 4, "--workloads", "ticket,standard", "--repeats", 1, "--baselines", "mlx-lm"),
+        *("--scaling", "--json", tmp_path / "b.json", "--plot", tmp_path / "b.svg"),
+    )
+    assert result.exit_code == 0, result.exception
+    saved, text = json.loads((tmp_path / "b.json").read_text()), result.stdout
+    [model] = saved["models"]
+    ratios = [workload["engines"]["mlx-lm"]["ratio"] for workload in model["workloads"].values()]
+    assert model["geometric_means"]["mlx-lm"] == pytest.approx((ratios[0] * ratios[1]) ** 0.5)
+    assert all(f"{ratio:.2f}x" in text for ratio in (*ratios, saved["generations"]["0.8b"]["ratio"]))
+    for words in ("weights are random", "0.8b, 4 of 24 layers", "14 of 28 layers", "**published**", "329 / 123"):
+        assert words in text
+    assert ("flatter" in text) != on_gpu()
+    assert [row["key_value_bytes"] for row in saved["scaling"]["states"]] == [
+        tokens * 2 * 2 * 2 * 64 * (2 if on_gpu() else 4) for tokens in (64, 256)
+    ]
+    assert 0 < saved["scaling"]["startup"]["serving_overhead_ms"] < saved["scaling"]["startup"]["ready_ms"]
+    for block in text.split("\n\n"):
+        assert not block.startswith("|") or len({len(line) for line in block.splitlines()}) == 1
+    assert f"({ratios[0]:.1f}x)" in (tmp_path / "b.svg").read_text()
+
+
+def test_a_real_checkpoint_as_json(untraced):
+    result = bench(*REAL, *QUICK, "--dtype", "float32", "--baselines", "mlx-lm", "--json", "-")
+    saved = json.loads(result.stdout)
+    assert saved["models"][0]["workloads"]["ticket"]["engines"]["mlx-lm"]["difference"] < 1e-4
+    assert not saved["generations"] and "random" not in str(saved["caveats"])
+
+
+def test_disagreement_fails_the_command_after_the_report(untraced, monkeypatch):
+    monkeypatch.setattr(measure, "TOLERANCES", dict.fromkeys(measure.TOLERANCES, 0))
+    result = bench(*REAL, *QUICK, "--baselines", "mlx-lm")
+    assert "they disagree" in result.stdout and "withheld" in str(result.exception)
+
+
+def test_the_run_outlives_a_broken_pytorch(untraced, monkeypatch):
+    monkeypatch.setattr(plan, "_has_pytorch", lambda: True)
+    monkeypatch.setattr(suite, "describe_machine", lambda with_pytorch: {})
+    monkeypatch.setattr(suite, "Child", lambda _: Child("kev_bench.two_pass"))  # it exits without serving
+    saved = json.loads(bench(*REAL, *QUICK, "--json", "-").stdout)
+    assert list(saved["models"][0]["workloads"]["ticket"]["engines"]) == ["kev-mlx", "mlx-lm"]
+    assert "pytorch baseline failed" in saved["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "4b", "--sizes", "4b"], "either --model"),
+        (["--model", "4b", "--workloads", "tickets"], "not 'tickets'"),
+        (["--bits", "8"], "need --model"),
+        (["--json", "no/such/folder/b.json"], "folder that exists"),
+        (["--json", "--scaling"], "name of a file"),
+        (["--plot", "chart.txt"], ".png"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_fetched_or_run(arguments, message, monkeypatch):
+    monkeypatch.setattr("kev_convert.resolve", None)
+    monkeypatch.setattr(suite, "run", None)
+    error = bench(*arguments).exception
+    assert isinstance(error, KevError) and message in str(error)

@@ -1,0 +1,137 @@
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kev_bench import scaling
+from kev_bench.contenders import MlxLm, Ours
+from kev_bench.counts import trace
+from kev_bench.floor import products
+from kev_bench.measure import call, measure
+from kev_bench.report import markdown
+from kev_bench.results import ModelResult, Results, Times, Traces, geometric_means
+from kev_bench.subject import Subject
+from kev_bench.workloads import calls_of
+from kev_convert import RELEASES
+from kev_kernels.device import on_gpu
+from kev_kernels.verdicts import Timing, Verdict
+from kev_mlx.models.linear import Linear
+
+
+def results_of(workloads, kernels=()):
+    model = ModelResult(
+        name="tiny",
+        layers=4,
+        depth=4,
+        precisions={},
+        workloads=workloads,
+        geometric_means=geometric_means(workloads),
+        traces=Traces(layers=4, workloads={}, copied_bytes_per_question={}),
+        kernels=kernels,
+    )
+    return Results(machine={}, repeats=1, caveats=[], notes=[], models=[model])
+
+
+@pytest.fixture(scope="module")
+def baseline(subject):
+    return MlxLm(subject, "float32")
+
+
+def test_the_first_call_stands_apart():
+    assert Times.of([9, 0.001, 0.005, 0.002]) == Times(first_ms=9000, runs_ms=[1, 5, 2], median_ms=2)
+
+
+def test_engines_are_primed_and_then_take_turns_on_the_same_requests(subject, ours, baseline, monkeypatch):
+    log = []
+
+    def logged(name, run):
+        def logging(decisions):
+            [outcome] = run(decisions)
+            log.append((name, decisions[0].prompt.branches[0].tokens.tobytes(), outcome.cached_tokens))
+            return [outcome]
+
+        return logging
+
+    monkeypatch.setattr(ours, "run", logged("a", ours.run))
+    monkeypatch.setattr(baseline, "run", logged("b", baseline.run))
+    result = measure("repeat", subject.tokenizer, ours, [baseline], repeats=2)
+    names, questions, cached = zip(*log[:8], strict=True)
+    assert "".join(names) == "ab" + "ab" + "ba" + "ab"
+    assert questions[::2] == questions[1::2] and len(set(questions)) == 4
+    assert cached == (0, 0, *[230] * 6)
+
+    mine, theirs = result.engines.values()
+    assert len(mine.times.runs_ms) == len(theirs.times.runs_ms) == len(result.floor.runs_ms) == 2
+    assert theirs.difference < 1e-4
+    assert theirs.ratio == theirs.times.median_ms / mine.times.median_ms
+    assert mine.peak_bytes - mine.working_bytes == subject.weight_bytes
+    assert theirs.working_bytes_without_loop is None if on_gpu() else theirs.working_bytes_without_loop > 0
+
+
+@pytest.mark.parametrize("factor", [1.1, np.nan])
+def test_no_ratio_between_engines_that_disagree(subject, ours, baseline, factor):
+    other = MlxLm(replace(subject, head={**subject.head, "q.weight": subject.head["q.weight"] * factor}), "float32")
+    good, bad = (measure("ticket", subject.tokenizer, ours, [each], repeats=1) for each in (baseline, other))
+    assert bad.engines["mlx-lm"].ratio is None
+
+    mixed, fine = results_of({"good": good, "bad": bad}), results_of({"good": good, "also": good})
+    assert mixed.disagrees and not fine.disagrees
+    assert fine.models[0].geometric_means == {"mlx-lm": pytest.approx(good.engines["mlx-lm"].ratio)}
+    assert "Geometric mean" in markdown(fine)
+    assert "Geometric mean" not in markdown(mixed) and markdown(mixed).count("they disagree") == 1
+
+
+def test_a_gpus_precisions_agree_within_their_own_tolerance():
+    subject = Subject.random(scaling.SMALL, "float16")
+    ours, baseline = Ours(subject, subject.start()), MlxLm(subject, "bfloat16")
+    result = measure("ticket", subject.tokenizer, ours, [baseline], repeats=1).engines["mlx-lm"]
+    assert result.ratio and 1e-3 < result.difference < 0.03
+
+
+@pytest.mark.parametrize("workload", ["standard", "rules"])
+def test_the_floor_multiplies_the_rows_that_our_passes_do(subject, ours, workload, monkeypatch):
+    multiplied, project = Counter(), Linear.__call__
+    monkeypatch.setattr(Linear, "__call__", lambda self, x: multiplied.update({id(self): len(x)}) or project(self, x))
+    ours.forget()
+    answered = call(ours.kev, ours, next(calls_of(workload, subject.tokenizer)))
+    floor = Counter()
+    for group in products(ours.kev.engine.runner, ours.pass_rows, answered.readouts):
+        for module, rows, _ in group:
+            floor[id(module)] += rows
+    assert floor == multiplied and set(floor.values()) == {answered.tokens, answered.readouts}
+
+
+def test_counts_at_the_real_dimensions():
+    traces = trace(RELEASES["0.8b"].geometry, ["standard", "rules"])
+    ours, theirs = traces.workloads["standard"].values()
+    assert (ours.passes, ours.rows, ours.padded_rows, ours.matmuls) == (1, 350, 0, 186)
+    assert (theirs.passes, theirs.rows, theirs.matmuls) == (2, 350, 2 * 186 - 5)  # the state's last layer stops early
+    assert 1400 < theirs.operations < 1650 and 186 < ours.operations < theirs.operations / 3
+
+    ours, theirs = traces.workloads["rules"].values()
+    assert ours.padded_rows == 0 < theirs.padded_rows == theirs.rows - ours.rows
+
+    matrices, keys_and_values = 18 * 16 * 128 * 128 * 4, 6 * 2 * 2 * 256 * 230 * 2
+    assert traces.copied_bytes_per_question["kev-mlx"] == 0
+    assert traces.copied_bytes_per_question["mlx-lm"] > matrices + keys_and_values
+
+
+def test_the_third_ticket_does_not_compute_its_preamble(subject, ours):
+    first, _, third = scaling.shared_preamble(subject, ours)
+    assert (first.tokens, first.rows, third.tokens) == (1000, 1000, 1000)
+    assert third.rows <= 100
+
+
+def test_kernels_are_shown_beside_their_twins():
+    timings = {"short": Timing(metal_ms=1, ops_ms=3), "long": Timing(metal_ms=4, ops_ms=2)}
+    kernels = [
+        Verdict(kernel="attention", shape="s", dtype="float16", timings=timings),
+        Verdict(kernel="gated_delta", shape="s", dtype="float16", failure="a | b\x1b"),
+    ]
+    lines = [" ".join(line.split()) for line in markdown(results_of({}, kernels)).splitlines()]
+    assert lines[-3:] == [
+        "| attention | s | short | 1.00 | 3.00 | 3.00x | Metal |",
+        "| attention | s | long | 4.00 | 2.00 | 0.50x | ops |",
+        r"| gated_delta | s | – | – | – | – | not used: a \| b |",
+    ]
