@@ -1,0 +1,99 @@
+"""Checks a run's records before its first step, and keeps those that judge it apart from those it learns from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from kev_convert.files import say
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.data import Record, read_labelled
+from kev_mlx.evaluation.files import refuse_lines
+from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
+from kev_mlx.training.augment import ADDED_TOKENS, Example, Lesson, seeded
+
+QUESTION_TOKENS = 2048  # that a record's questions may always have, however low --max-state is
+
+
+def read_records(path: Path, encoder: Encoder, max_state: int) -> list[Record]:
+    """Every record of the file, or an error that names the lines that are bad or too long."""
+    records, errors = read_labelled(path), []
+    for record in records:
+        try:
+            _check_length(encode(record, encoder), max_state)
+        except KevError as error:
+            errors.append((record.line, error))
+    if errors:
+        refuse_lines(path, errors)
+    return records
+
+
+def encode(record: Record, encoder: Encoder) -> Prompt:
+    return encoder.encode(record.request.state, record.questions)
+
+
+def _check_length(prompt: Prompt, max_state: int) -> None:
+    state, branches = len(prompt.state), [len(branch.tokens) for branch in prompt.branches]
+    if state > max_state:
+        raise KevError(f"The state has {state:,} tokens. Shorten it, or raise --max-state from {max_state:,}")
+    if sum(branches) > (limit := max(max_state, QUESTION_TOKENS)):
+        raise KevError(
+            f"The questions have {sum(branches):,} tokens together, over the limit of {limit:,}. "
+            "Spread them over several records, or raise --max-state"
+        )
+    if state + max(branches) + ADDED_TOKENS > MAX_ROW_TOKENS:
+        raise KevError(f"The state and a question leave no room for an added option in {MAX_ROW_TOKENS:,} tokens")
+
+
+def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[list[Record], list[Record]]:
+    """The records to learn from, and up to `share` of them to judge by, which are related to none of those."""
+    wanted, clusters = max(1, round(share * len(records))), _clusters(records)
+    held: set[int] = set()
+    for cluster in seeded(seed, "holdout").sample(clusters, len(clusters)):
+        if len(held) + len(cluster) <= min(wanted, len(records) - 1):
+            held.update(cluster)
+    if not held:
+        raise KevError(
+            f"Nothing can be held out of these {len(records):,} record(s), since those that share a state or a "
+            "group_id stay together. Add records, raise --holdout, or give --dev FILE."
+        )
+    return [r for index, r in enumerate(records) if index not in held], [records[index] for index in sorted(held)]
+
+
+def _clusters(records: Sequence[Record]) -> list[list[int]]:
+    """The indices of records that are linked by a state or a group, directly or through others."""
+    leaders = list(range(len(records)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    first_with: dict[object, int] = {}
+    for index, record in enumerate(records):
+        for link in (record.state_text, (record.source, record.group)):
+            leaders[leader(index)] = leader(first_with.setdefault(link, index))
+    clusters = defaultdict(list)
+    for index in range(len(records)):
+        clusters[leader(index)].append(index)
+    return list(clusters.values())
+
+
+def unseen(records: Sequence[Record], path: Path, learned: Sequence[Record]) -> list[Record]:
+    """Without those that are trained on, which would flatter the result and make its temperature too low."""
+    digests = {record.digest for record in learned}
+    kept = [record for record in records if record.digest not in digests]
+    if not kept:
+        raise KevError(f"Every record of {path} is also in the training data, so it cannot judge the result.")
+    if repeated := len(records) - len(kept):
+        say(f"{path}: {repeated:,} record(s) are also in the training data, and will not count in the report.")
+    return kept
+
+
+def as_example(record: Record) -> Example:
+    lessons = []
+    for name, question in record.questions.items():
+        label = record.labels[name]
+        hard = [float(index == label.index) for index in range(len(question.keys))]
+        lessons.append(Lesson(question, label.target or hard, soft=label.target is not None))
+    return Example(record.id, record.request.state, lessons)

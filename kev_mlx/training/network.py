@@ -1,0 +1,67 @@
+"""The backbone and the head as one differentiable module, and its loss."""
+
+from collections.abc import Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from numpy.typing import NDArray
+
+from kev_kernels.tree import Segment, Tree
+from kev_mlx.models import Backbone, PointerHead
+from kev_mlx.models.layers import Layer, Pass
+from kev_mlx.protocol.encoder import Prompt
+
+
+class Network(nn.Module):
+    def __init__(self, backbone: Backbone, head: PointerHead) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def __call__(self, prompts: Sequence[Prompt], dtype: mx.Dtype, seed: int = 0, recompute: bool = False) -> mx.array:
+        """Every option's logit, end to end. Each state is a trunk, computed once for all of its questions.
+
+        `seed` decides the dropout. With `recompute`, a backward pass keeps only each layer's input.
+        """
+        segments = []
+        for prompt in prompts:
+            trunk = Segment(prompt.state)
+            segments += [trunk, *(Segment(tokens, trunk, readouts) for tokens, readouts in prompt.branches)]
+        backbone = copy(self.backbone)
+        backbone["layers"] = [
+            partial(_run_layer, layer, seed + number, recompute) for number, layer in enumerate(self.backbone.layers)
+        ]
+        hidden, _ = backbone(Tree(segments), dtype)
+        return self.head(hidden, option_counts(prompts))
+
+    def trained(self) -> dict[str, mx.array]:
+        return dict(tree_flatten(self.trainable_parameters()))
+
+
+def _run_layer(
+    layer: Layer, seed: int, recompute: bool, residual: mx.array, update: mx.array, step: Pass
+) -> tuple[mx.array, mx.array, None]:
+    def run(parameters: dict[str, Any], residual: mx.array, update: mx.array) -> tuple[mx.array, mx.array]:
+        mx.random.seed(seed)  # a recomputation must drop the same inputs as the first run did
+        layer.update(parameters)
+        return layer(residual, update, step)[:2]
+
+    residual, update = (mx.checkpoint(run) if recompute else run)(layer.trainable_parameters(), residual, update)
+    return residual, update, None
+
+
+def option_counts(prompts: Sequence[Prompt]) -> list[int]:
+    return [len(branch.readouts) - 1 for prompt in prompts for branch in prompt.branches]
+
+
+def cross_entropy(logits: mx.array, counts: Sequence[int], targets: NDArray[np.float32]) -> mx.array:
+    """Summed over the questions. Each one's `targets` add up to its weight in the sum."""
+    stops = np.cumsum(counts)[:, None]
+    places = stops - np.array(counts)[:, None] + np.arange(max(counts))  # [questions, most options]
+    padded = mx.where(mx.array(places < stops), logits[mx.array(np.minimum(places, stops - 1))], -mx.inf)
+    normalisers = mx.logsumexp(padded, axis=1)[mx.array(np.repeat(np.arange(len(counts)), counts))]
+    return (mx.array(targets) * (normalisers - logits)).sum()

@@ -1,0 +1,135 @@
+"""What a run starts from, a release or a bare base, and the release that it ends in."""
+
+from collections.abc import Mapping
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_unflatten
+
+from kev_convert import Adapter, ArrayWeights, Head, Precision, open_base, open_checkpoint, write_release
+from kev_convert.adapter import ADAPTER_WEIGHTS
+from kev_convert.backbone import EMBEDDING
+from kev_convert.head import HEAD
+from kev_convert.precision import to_mlx
+from kev_kernels.device import on_gpu
+from kev_kernels.tree import Indices
+from kev_mlx.errors import KevError
+from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.training.adapters import TARGETS, adapter_weights, add_adapters, projections, trained_adapter
+from kev_mlx.training.network import Network
+from kev_mlx.training.recipe import FINE_TUNING, Recipe, flag
+
+
+class TrainedEmbedding(nn.Embedding):
+    def __call__(self, tokens: Indices) -> mx.array:
+        return super().__call__(mx.array(tokens))
+
+
+class Start:
+    """Opening one fetches only small files, so that the data can be checked before a base is downloaded."""
+
+    def __init__(self, init_from: str | None, base: str | None) -> None:
+        """With `init_from`, `base` is a local copy of its base. Alone, it is a folder or a Hub id[@revision]."""
+        self.init_from = init_from
+        self.parent = open_checkpoint(init_from, base=Path(base) if base else None) if init_from else None
+        if self.parent:
+            self.source, self.tokenizer = self.parent.backbone, self.parent.tokenizer()
+        elif base:
+            self.source = open_base(base)
+            self.tokenizer = self.source.tokenizer()
+        else:
+            raise KevError("Give --init-from MODEL to fine-tune a checkpoint, or --base to start afresh.")
+        self.geometry = self.source.geometry
+        self.temperature = self.parent.head.temperature if self.parent else 1.0
+
+    @property
+    def base(self) -> tuple[str, str | None]:
+        """The name and revision by which the result will find its base."""
+        origin = self.source.origin
+        commit = origin.hub.revision if origin.hub else None
+        if self.parent:
+            head = self.parent.head
+            return head.base, head.base_revision or (commit if self.parent.is_lora else None)
+        return origin.hub.repo if origin.hub else str(origin.folder), commit
+
+    def recipe(self, given: Mapping[str, Any]) -> Recipe:
+        """The settings that were given, over those of the parent, over the defaults."""
+        inherited = self._inherited()
+        for name, value in inherited.items():
+            if given.get(name, value) != value:
+                raise KevError(
+                    f"{flag(name)} is {given[name]}, but {self.init_from} has {value}. Leave it out to inherit it."
+                )
+        settings = {**(FINE_TUNING if self.parent else {}), **inherited, **given}
+        # bfloat16 holds a base's weights exactly, and has the range that gradients need.
+        return Recipe.parse(**{"dtype": "bfloat16" if on_gpu() and settings.get("lora") != 0 else "float32"} | settings)
+
+    def network(self, recipe: Recipe) -> Network:
+        precision = Precision(recipe.dtype, recipe.bits)
+        names = [name for name in self.geometry.tensor_shapes() if name != EMBEDDING or not recipe.lora]
+        weights = {part: to_mlx(x) for name in names for part, x in precision.encode(name, self.source.read(name))}
+        backbone = Backbone(self.geometry, DiskEmbedding(self.source.stored[EMBEDDING].map()))
+        if not recipe.lora:
+            backbone.embed_tokens = TrainedEmbedding(self.geometry.vocab_size, self.geometry.hidden_size)
+        backbone.load(weights, recipe.bits)
+
+        mx.random.seed(recipe.seed)
+        network = Network(backbone, PointerHead(self.geometry.hidden_size, recipe.head_dim))
+        if self.parent:
+            network.head.load_weights([(name, mx.array(x)) for name, x in self.parent.head.tensors.items()])
+        if self.parent and (adapter := self.parent.adapter):
+            add_adapters(backbone, adapter.pairs, adapter.rank, adapter.scale, recipe.lora_dropout)
+            backbone.update(tree_unflatten(adapter_weights(adapter)))
+        elif recipe.lora:
+            add_adapters(backbone, projections(self.geometry, recipe.lora_targets), recipe.lora, 2, recipe.lora_dropout)
+        mx.eval(network.parameters())
+        return network
+
+    def write(
+        self, out: Path, network: Network, recipe: Recipe, temperature: float, notes: dict[str, Any], metrics: object
+    ) -> None:
+        """`notes` go into `head.pt`, beside the settings."""
+        parts: dict[str, dict[str, Any]] = {"backbone": {}, "head": {}}
+        for path, tensor in network.trained().items():
+            part, _, name = path.partition(".")
+            parts[part][name] = np.array(tensor)
+        weights: Adapter | ArrayWeights = ArrayWeights(self.geometry, parts["backbone"])
+        if recipe.lora:
+            weights = trained_adapter(network.backbone, recipe.lora_dropout)
+        base, revision = self.base
+        settings = {"base": base, "base_revision": revision, "init_from": self.init_from, **recipe.model_dump()}
+        notes = {"args": settings, "init_source": self._init_source(), **notes}
+        head = Head(parts["head"], base, revision, temperature=temperature, notes=notes)
+        files = {"training_config.json": settings, "training_metrics.json": metrics}
+        write_release(out, head, self.tokenizer, weights, files)
+
+    def _inherited(self) -> dict[str, Any]:
+        if self.parent is None:
+            return {}
+        adapter = self.parent.adapter
+        inherited: dict[str, Any] = {"lora": adapter.rank if adapter else 0, "head_dim": self.parent.head.head_dim}
+        for targets in TARGETS:
+            if adapter and set(adapter.pairs) == set(projections(self.geometry, targets)):
+                return inherited | {"lora_targets": targets}
+        return inherited
+
+    def _init_source(self) -> dict[str, Any] | None:
+        if self.parent is None:
+            return None
+        origin, adapter = self.parent.origin, self.parent.adapter
+        return {
+            "init_from": self.init_from,
+            "resolved": str(origin.hub or self.init_from),
+            "weights_sha256": _sha256(origin.folder / ADAPTER_WEIGHTS) if adapter else None,
+            "head_sha256": _sha256(origin.folder / HEAD),
+            "tensors": 2 * len(adapter.pairs) if adapter else len(self.source.stored),
+        }
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()
