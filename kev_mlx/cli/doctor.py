@@ -67,8 +67,10 @@ def _print_kernels(dtype: str, recheck: bool) -> None:
 
     releases: dict[AttentionShape | DeltaShape, list[str]] = {}
     for name, release in kev_convert.RELEASES.items():
-        for shape in filter(None, mixer_shapes(release.geometry)):
-            releases.setdefault(shape, []).append(name)
+        attention, delta = mixer_shapes(release.geometry)
+        releases.setdefault(attention, []).append(name)
+        if delta:
+            releases.setdefault(delta, []).append(name)
     for shape in sorted(releases, key=lambda shape: shape.kernel):
         verdict = verdict_on(shape, getattr(mx, dtype), recheck=recheck)
         print(f"  {shape.kernel}, {shape} ({', '.join(releases[shape])}): {verdict.reason}", flush=True)

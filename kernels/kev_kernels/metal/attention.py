@@ -78,6 +78,11 @@ def _plan(reach: Reach, group_size: int) -> Plan:
         spans += [(keys.start, keys.stop) for keys in context]
         blocks += [(row, min(row + ROWS, stop), first_span, len(spans)) for row in range(start, stop, ROWS)]
     # Later rows see more keys. Starting them first leaves the short blocks to fill the GPU at the end.
-    tables = {"blocks": blocks[::-1], "spans": spans, "first": reach.first, "last": reach.last}
+    tables = {
+        "blocks": table(blocks[::-1]),
+        "spans": table(spans),
+        "first": table(reach.first),
+        "last": table(reach.last),
+    }
     longest_context = max(sum(map(len, group.context)) for group in reach.groups)
-    return Plan({name: table(entries) for name, entries in tables.items()}, len(blocks), longest_context)
+    return Plan(tables, len(blocks), longest_context)

@@ -51,7 +51,7 @@ def gated_delta(
     plan = _plan(tree, width)
     chunks = plan.trunks.chunk_count + plan.branches.chunk_count
 
-    # Metal needs a buffer for every argument, so any array of the right type stands in for one that is never read.
+    # Metal needs a buffer for every argument, so any array of the right type stands in for one that is not used.
     features, terms, tails = launch(
         "delta_prepare",
         inputs={

@@ -26,12 +26,9 @@ for (int i = int(thread_index_in_threadgroup); i < 2 * DK + GROUP * DV; i += THR
   float window[WINDOW];
   UNROLL for (int t = 0; t < WINDOW; ++t) {
     const int source = sources[t];
-    window[t] = 0.0f;
-    if (source >= 0) {
-      window[t] = float(qkv[size_t(source) * C + channel]);
-    } else if (source < -1) {
-      window[t] = float(tails[size_t(-2 - source) * C + channel]);
-    }
+    const device T* rows = source >= 0 ? qkv : tails;  // no branch, so that the loads overlap
+    const float loaded = float(rows[size_t(source >= 0 ? source : max(-2 - source, 0)) * C + channel]);
+    window[t] = source == -1 ? 0.0f : loaded;
   }
   float activated[CHUNK];
   UNROLL for (int t = 0; t < CHUNK; ++t) {

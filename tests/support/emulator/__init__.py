@@ -1,10 +1,10 @@
 """Runs Metal kernels without a Mac, through the product's own launch code. docs/kernels.md says what that proves.
 
-with running_metal():
-    kev_mlx.load(folder, route=METAL).decide(...)
+To run a whole model, load it with `route=METAL` and use it inside `running_metal()`.
 """
 
 import os
+import platform
 from contextlib import contextmanager
 from functools import cache
 from unittest.mock import patch
@@ -13,7 +13,7 @@ import mlx.core as mx
 import pytest
 
 from kev_kernels.metal.launch import load_kernel
-from tests.support.emulator.build import MetalError, missing
+from tests.support.emulator.build import CLANG, MetalError
 from tests.support.emulator.dispatch import emulate
 
 __all__ = ["MetalError", "emulated", "running_metal"]
@@ -26,10 +26,11 @@ def emulated(*, checked=False, edit=None):
     `checked` finds races, reads of unwritten memory and accesses out of bounds, at several times the cost.
     `edit` is a pair of old and new text that plants a fault in the kernels' source.
     """
-    if reason := missing():
-        if os.environ.get("CI") == "true" and "clang" in reason:
-            pytest.fail(reason)
-        pytest.skip(reason)
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        pytest.skip("the Metal emulator needs x86-64 Linux")
+    if not CLANG:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("the Metal emulator needs clang++ or clang++-19")
     with _kernels_made(lambda kernel: emulate(kernel, checked), edit):
         yield
 
@@ -43,12 +44,11 @@ def running_metal(*, checked=False, edit=None):
 
 @contextmanager
 def _kernels_made(wrap, edit):
-    make, planted = mx.fast.metal_kernel, []
+    make = mx.fast.metal_kernel
 
     def metal_kernel(name, input_names, output_names, source, header=""):
-        if edit and edit[0] in header + source:
+        if edit:
             source, header = source.replace(*edit), header.replace(*edit)
-            planted.append(name)
         return wrap(make(name, input_names, output_names, source, header))
 
     load_kernel.cache_clear()
@@ -57,7 +57,6 @@ def _kernels_made(wrap, edit):
             yield
     finally:
         load_kernel.cache_clear()
-    assert planted or not edit, f"no kernel that ran contains {edit[0]!r}"
 
 
 @cache

@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import os
-import platform
 import shutil
 import subprocess
 import tempfile
@@ -15,7 +14,7 @@ from tests.support.emulator.translate import translate
 
 HERE = Path(__file__).parent
 CACHE = HERE / "__pycache__" / "builds"
-CLANG = shutil.which("clang++") or shutil.which("clang++-19")
+CLANG = shutil.which("clang++-19") or shutil.which("clang++")
 
 SHARED = ["-x", "c++", "-std=c++17", "-shared", "-fPIC", "-mf16c", "-fno-exceptions", "-fno-strict-aliasing"]
 KERNEL = ["-include", str(HERE / "metal.h"), "-nostdinc", "-flax-vector-conversions=none", "-fno-math-errno"]
@@ -36,13 +35,6 @@ ADDRESS_SPACES = [
 
 class MetalError(RuntimeError):
     """Metal would not compile this kernel, or it did something whose result Metal leaves undefined."""
-
-
-def missing():
-    """Why the emulator cannot run here, or None."""
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return "the Metal emulator needs x86-64 Linux"
-    return None if CLANG else "the Metal emulator needs clang++ or clang++-19"
 
 
 @cache

@@ -1,0 +1,226 @@
+"""Each Metal kernel against its twin on the ops route, with race and bounds checks."""
+
+import gc
+import weakref
+from collections import Counter
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kev_kernels.metal import METAL, attention, delta
+from kev_kernels.samples import TOLERANCES, attention_call, call_on, distance, prefix, request, segment
+from kev_kernels.shapes import AttentionShape, DeltaShape
+from kev_kernels.tree import Tree
+from tests.support import reference
+from tests.support.emulator import MetalError, running_metal
+
+F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
+DELTA, ATTENTION = DeltaShape(1, 2, 128, 128, 4), AttentionShape(4, 1, 256)
+
+
+def forked_trunks():
+    """Two states that share a preamble. Only the second and the last trunk are kept."""
+    preamble = segment(9)
+    left, right = segment(2, preamble, keep=True), segment(1, preamble)
+    end = segment(1, right, keep=True)
+    return [preamble, left, segment(3, left), right, segment(4, preamble), end, segment(5, end), segment(2, left)]
+
+
+def shared_blocks():
+    """Prefixes whose keys are not one run of rows."""
+    first = prefix(33, 2)
+    second = type(first)((first.blocks[0], *prefix(5).blocks), None)
+    return [*request([], [3], first), *request([1], [2], second), *request([], [1], first)]
+
+
+def distant_readouts():
+    """Between two siblings with read-outs lie keys that neither sees."""
+    return [segment(3), segment(100, keep=True), segment(2)]
+
+
+TREES = {
+    "one token": lambda: [segment(1)],
+    "one, two and three tokens": lambda: request([1, 2, 3], [1, 2, 3]),
+    "around a chunk": lambda: request([7, 8, 9], [7, 8, 9]),
+    "around a key tile": lambda: request([31], [32]) + request([33], [1]),
+    "unequal branches": lambda: request([5], [1, 35, 2, 17]),
+    "trunks alone": lambda: request([4, 13], []),
+    "branches of a cached prefix": lambda: request([], [2, 9], prefix(37)),
+    "forked trunks": forked_trunks,
+    "shared blocks": shared_blocks,
+    "distant read-outs": distant_readouts,
+}
+
+
+def mixed_tree():
+    return Tree([*forked_trunks(), *shared_blocks(), *request([17], [1, 9])])
+
+
+def calls_on(tree, shape, dtype):
+    yield call_on(tree, shape, dtype)
+    if isinstance(shape, AttentionShape) and tree.readout_reach.groups:
+        yield attention_call(tree, tree.readout_reach, shape, dtype)
+
+
+def assert_agrees(tree, shape, dtype=F32):
+    with running_metal(checked=True):
+        for call in calls_on(tree, shape, dtype):
+            assert distance(call, METAL) <= (1e-5 if dtype == F32 else TOLERANCES[dtype])
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    names = Counter()
+
+    def counted(launch):
+        return lambda name, **options: names.update([name]) or launch(name, **options)
+
+    for module in (delta, attention):
+        monkeypatch.setattr(module, "launch", counted(module.launch))
+    return names
+
+
+@pytest.mark.parametrize("shape", [DELTA, ATTENTION], ids=lambda shape: shape.kernel)
+@pytest.mark.parametrize("tree", TREES)
+def test_awkward_trees(tree, shape):
+    assert_agrees(Tree(TREES[tree]()), shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (DeltaShape(2, 2, 128, 128, 4), F16),
+        (DeltaShape(2, 6, 128, 128, 4), BF16),
+        (DeltaShape(2, 10, 24, 40, 2), F32),
+        (AttentionShape(8, 2, 256), F16),
+        (AttentionShape(6, 1, 256), BF16),
+        (AttentionShape(4, 2, 128), F16),
+        (AttentionShape(14, 2, 64), F16),
+        (AttentionShape(3, 3, 96), F32),
+        (AttentionShape(19, 1, 32), F32),
+    ],
+    ids=str,
+)
+def test_shapes_and_types(shape, dtype, launches):
+    assert_agrees(mixed_tree(), shape, dtype)
+    assert launches
+
+
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.integers(1, 19), st.integers(0, 99), st.booleans()), min_size=1, max_size=7))
+def test_any_tree(drawn):
+    parents, segments = [None, prefix(3), prefix(2, 1)], []
+    for length, parent, keep in drawn:
+        segments.append(segment(length, parents[-1 - parent % len(parents)], keep=keep))
+        parents.append(segments[-1])
+    assert_agrees(Tree(segments), DELTA)
+    assert_agrees(Tree(segments), ATTENTION)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [(AttentionShape(2, 1, 128), F32), (AttentionShape(4, 2, 32), F16)])
+def test_a_long_context_is_split_across_threadgroups(shape, dtype, launches):
+    # The last request has fewer key tiles than there are parts.
+    assert_agrees(Tree([*request([2], [1, 3], prefix(3100)), *request([3], [1])]), shape, dtype)
+    assert launches == {"attention": 2, "attention_merge": 2}
+
+
+@pytest.mark.parametrize("rates", [(-20, -20), (-3, 9)], ids=["no decay", "weak and total decay"])
+def test_one_token_repeated(rates):
+    """Identical keys are the worst case for the triangular solve. The float64 definition is the judge."""
+    call = call_on(Tree(request([41], [])), DELTA, F32)
+    inputs = type(call.inputs)(*(mx.repeat(x[:1], 41, axis=0) for x in call.inputs))
+    inputs, weights = inputs._replace(b=inputs.b + 6), call.weights._replace(a_log=mx.array(rates, F32))
+    with running_metal(checked=True):
+        output, kept = METAL.gated_delta(call.tree, inputs, weights, None)
+    wanted = reference.gated_delta(*(np.array(x, np.float64) for x in inputs), weights)
+    for found, expected in zip((output, kept.matrices[0], kept.tails[0]), wanted, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_attention_holds_with_equal_keys_and_with_huge_scores():
+    call = call_on(Tree(request([40], [3, 4])), ATTENTION, F32)
+    with running_metal(checked=True):
+        assert distance(call._replace(keys=mx.repeat(call.keys[:1], 47, axis=0)), METAL) < 1e-5
+        assert distance(call._replace(queries=call.queries * 1e4), METAL) < 1e-4
+
+
+def test_infinities_stay_within_their_request():
+    tree = Tree(request([5], [3, 4]) + request([6], [2]))
+    spoilt, clean = mx.arange(20)[:, None] < 12, slice(12, 20)
+    recurrence, reading = call_on(tree, DELTA, F32), call_on(tree, ATTENTION, F32)
+    inputs = type(recurrence.inputs)(*(mx.where(spoilt, mx.inf, x) for x in recurrence.inputs))
+    keys, values = (mx.where(spoilt[..., None], mx.inf, x) for x in reading[2:])
+    with running_metal(checked=True):
+        for call, changes in ((recurrence, {"inputs": inputs}), (reading, {"keys": keys, "values": values})):
+            output = call._replace(**changes).run(METAL)[0]
+            assert not mx.isfinite(output[:12]).any(), "an overflow must show, so that its request is repeated"
+            assert mx.array_equal(output[clean], call.run(METAL)[0][clean])
+
+
+@pytest.mark.parametrize(
+    "shape", [DeltaShape(1, 1, 12, 8, 4), DeltaShape(1, 1, 8, 20, 4), AttentionShape(2, 1, 48)], ids=str
+)
+def test_other_head_sizes_go_to_the_ops_route(shape, launches):
+    assert distance(call_on(mixed_tree(), shape, F32), METAL) == 0
+    assert not launches
+
+
+def test_a_layer_is_a_few_launches_and_nothing_else():
+    tree, records = Tree(request([222, 8], [24] * 5)), []
+    recurrence, reading = call_on(tree, DELTA, F16), call_on(tree, ATTENTION, F16)
+    mx.eval(recurrence.inputs, recurrence.weights[:4], reading[1:])
+
+    def layers(queries):
+        return [*recurrence.run(METAL), *reading._replace(queries=queries).run(METAL)]
+
+    mx.export_function(records.append, layers, reading.queries)
+    assert [record["name"] for record in records if record["type"] == "primitive"] == ["CustomKernel"] * 5
+
+
+def test_tables_are_built_once_and_do_not_outlive_their_tree():
+    tree = mixed_tree()
+    assert delta._plan(tree, 4) is delta._plan(tree, 4)
+    assert attention._plan(tree.reach, 2) is attention._plan(tree.reach, 2)
+    watched = [weakref.ref(x) for x in (tree, tree.reach, tree.prefixes[0])]
+    del tree
+    gc.collect()
+    assert [ref() for ref in watched] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "old", "new"),
+    [
+        (DELTA, "window[t + tap]", "window[t + W - 1 - tap]"),
+        (DELTA, "T(window[t])", "T(window[t - 1])"),
+        (DELTA, " + dt_bias[head]", ""),
+        (DELTA, "level < 3", "level < 2"),
+        (DELTA, "state[d] * decay", "state[d]"),
+        (DELTA, "origin != 0", "origin > 1"),
+        (DELTA, "/ float(DV) + eps", "+ eps"),
+        (ATTENTION, "own ? own_first[r] - key : 0", "0"),
+        (ATTENTION, "weighted[r][d] *= fade;", ""),
+        (ATTENTION, "other < SLICES", "other < SLICES - 1"),
+    ],
+    ids=lambda value: getattr(value, "kernel", value),
+)
+def test_broken_arithmetic_is_noticed(shape, old, new):
+    with running_metal(checked=True, edit=(old, new)):
+        assert distance(call_on(mixed_tree(), shape, F32), METAL) > 1e-3
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="a GPU does not report races")
+@pytest.mark.parametrize(
+    ("shape", "old", "new", "fault"),
+    [
+        (DELTA, "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "unwritten element|race"),
+        (ATTENTION, "threadgroup_barrier(mem_flags::mem_threadgroup);  // the previous", "//", "race"),
+        (ATTENTION, "min(j * 8 + row, limit)", "(j * 8 + row)", "out of bounds"),
+    ],
+    ids=["prepare's barrier", "attention's first barrier", "attention's clamp"],
+)
+def test_each_guard_is_needed(shape, old, new, fault):
+    with running_metal(checked=True, edit=(old, new)), pytest.raises(MetalError, match=fault):
+        call_on(mixed_tree(), shape, F32).run(METAL)
