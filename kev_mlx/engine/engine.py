@@ -51,37 +51,44 @@ class Engine:
         self._scheduler = Scheduler(cache, settings)
         self._lock = threading.Lock()
         self._arrivals: list[Job] = []
+        self._load = 0  # the queue's tokens as they count against a limit
         self._stepping = False
 
     def submit(self, prompts: Sequence[Prompt], queue_limit: int | None = None) -> list[Future[Outcome]]:
         """Queue prompts together, so that they can share a pass. Cancelling a future drops what is left of its work.
 
-        Raises `BusyError` if others are waiting and these would take the queue past `queue_limit` tokens.
+        Raises `BusyError` if these would take the queue past `queue_limit` tokens. No call counts for more than half
+        of that, so that a huge request neither shuts out all the others nor waits in vain for an empty queue.
         """
         jobs, tokens = [Job(prompt) for prompt in prompts], sum(prompt.tokens for prompt in prompts)
+        share = 1.0 if queue_limit is None else min(1.0, queue_limit / 2 / max(1, tokens))
         with self._lock:
             if self.failure:
                 raise ModelError("The model's worker has stopped.") from self.failure
-            if queue_limit is not None and self.queued_tokens and self.queued_tokens + tokens > queue_limit:
-                excess = min(self.queued_tokens, self.queued_tokens + tokens - queue_limit)
+            if queue_limit is not None and (excess := self._load + int(share * tokens) - queue_limit) > 0:
                 raise BusyError(excess * self.stats.seconds / max(1, self.stats.rows))
-            self.queued_requests += len(jobs)
-            self.queued_tokens += tokens
             for job in jobs:
-                job.future.add_done_callback(self._leaving(job.prompt.tokens))
-            self._arrivals += jobs
+                self._enter(job, load=int(share * job.prompt.tokens))
             if not self._stepping:
                 schedule(self._step)
                 self._stepping = True
         return [job.future for job in jobs]
 
-    def _leaving(self, tokens: int) -> Callable[[Future[Outcome]], None]:
+    def _enter(self, job: Job, load: int) -> None:
+        tokens = job.prompt.tokens
+
+        def count(sign: int) -> None:
+            self.queued_requests += sign
+            self.queued_tokens += sign * tokens
+            self._load += sign * load
+
         def leave(_: Future[Outcome]) -> None:
             with self._lock:
-                self.queued_requests -= 1
-                self.queued_tokens -= tokens
+                count(-1)
 
-        return leave
+        count(+1)
+        job.future.add_done_callback(leave)
+        self._arrivals.append(job)
 
     def _step(self) -> None:
         with self._lock:

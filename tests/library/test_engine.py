@@ -110,17 +110,21 @@ def test_a_cancelled_request_stops_and_its_retry_resumes():
     assert (kev.engine.queued_requests, kev.engine.queued_tokens) == (0, 0)
 
 
-def test_a_full_queue_refuses_but_an_empty_one_takes_anything():
+def test_a_full_queue_refuses_but_one_huge_request_does_not_fill_it():
     kev = golden.load(MODELS[0])
-    prompts = [kev.plan(request("x")).prompt]
+    ticket, huge = (kev.plan(request(state)).prompt for state in ("x", digits(1, 900)))
 
-    def two_at_once():
-        [first] = kev.engine.submit(prompts, queue_limit=1)
+    def submit(prompt):
+        return kev.engine.submit([prompt], queue_limit=4 * ticket.tokens)[0]
+
+    def while_no_pass_can_run():
+        admitted = [submit(prompt) for prompt in (ticket, huge, ticket)]
         with pytest.raises(BusyError):
-            kev.engine.submit(prompts, queue_limit=2 * prompts[0].tokens - 1)
-        return first
+            submit(ticket)
+        return admitted
 
-    assert len(on_mlx_thread(two_at_once).result().logits) == 3
+    assert [len(future.result().logits) for future in on_mlx_thread(while_no_pass_can_run)] == [3, 3, 3]
+    assert len(submit(ticket).result().logits) == 3
 
 
 def failing(kev, monkeypatch, message, when):
