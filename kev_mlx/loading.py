@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ import numpy as np
 
 import kev_convert
 from kev_convert import Converted, Geometry
-from kev_kernels.choice import AttentionShape, DeltaShape, choose_route
+from kev_kernels.choice import choose_route
 from kev_kernels.route import Route
+from kev_kernels.shapes import mixer_shapes
 from kev_kernels.tree import Segment
 from kev_mlx.engine import Engine, on_mlx_thread
 from kev_mlx.engine.cache import PrefixCache
@@ -70,11 +70,7 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 
 def route_for(geometry: Geometry, dtype: mx.Dtype) -> Route:
     """The kernels that have proved right and fastest on this machine."""
-    return choose_route(
-        AttentionShape(geometry.query_heads, geometry.kv_heads, geometry.head_dim),
-        DeltaShape(**asdict(geometry.delta)) if geometry.delta else None,
-        dtype,
-    )
+    return choose_route(*mixer_shapes(geometry), dtype)
 
 
 def start_engine(
