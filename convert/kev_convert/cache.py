@@ -11,15 +11,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from kev_convert.conversion import sha256
 from kev_convert.errors import CheckpointError
 from kev_convert.files import clear_abandoned, read_json, remove_folder, say, write_json
-from kev_convert.head import HEAD
-from kev_convert.origin import MANIFEST, HubId, locate
+from kev_convert.origin import HubId, locate, stamp
 
 PUBLISHED = "published"  # the name of a converted model that was fetched as it is
 _RECORD = "cached.json"
-_MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
 
 
 def home() -> Path:
@@ -63,16 +60,6 @@ class Entry:
     def remove(self) -> None:
         with exclusive(self.folder):
             remove_folder(self.folder)
-
-
-def stamp(folder: Path) -> str:
-    """Changes whenever a model file does: even `cp -p` moves the change time. For coarse clocks, the head is hashed."""
-    parts = [sha256(folder / name) for name in (HEAD, MANIFEST) if (folder / name).is_file()]
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(_MODEL_FILES) and path.is_file():
-            status = path.stat()
-            parts.append(f"{path.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
 
 
 def write_record(folder: Path, model: str, identity: Identity, stamps: dict[str, str]) -> None:

@@ -1,6 +1,5 @@
 """Writing a converted folder, a block of rows at a time."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from kev_convert.checkpoint import Checkpoint
 from kev_convert.config import CONFIG, geometry_config
 from kev_convert.converted import HEAD_TENSORS, Converted, mlx_lm_prefix
 from kev_convert.errors import CheckpointError
-from kev_convert.files import write_json
+from kev_convert.files import sha256, write_json
 from kev_convert.head import HEAD
 from kev_convert.manifest import Manifest, Provenance, write_manifest
 from kev_convert.origin import MANIFEST, Origin
@@ -124,8 +123,3 @@ def _recast(source: Converted, precision: Precision) -> Iterator[tuple[str, Arra
     for name, spec in precision.plan(source.geometry).items():
         for rows in row_blocks(spec.shape):
             yield name, narrowed(name, source.stored[name].read(rows), spec)
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,5 +1,6 @@
 """Small files read with clear errors, and folders that appear whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -53,6 +54,11 @@ def write_json(path: Path, value: object) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def require_vacant(out: Path) -> None:

@@ -1,6 +1,8 @@
 """From a model's name to its files, in a folder or on the Hub."""
 
 import difflib
+import hashlib
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,10 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kev_convert.errors import CheckpointError
+from kev_convert.files import sha256
 from kev_convert.head import HEAD
 from kev_convert.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
 
 MANIFEST = "kev.json"
+_MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
 
@@ -32,6 +36,7 @@ class Origin:
     hub: HubId | None = None  # its revision is a commit
     remote: dict[str, int] = field(default_factory=dict)  # the sizes of the repository's files
     date: datetime | None = None
+    stamp: str | None = None  # of a local folder, taken before anything in it was read
 
     def names(self) -> set[str]:
         return set(self.remote) or {path.name for path in self.folder.iterdir() if path.is_file()}
@@ -62,7 +67,7 @@ class Origin:
 
 def locate(model: str) -> Path | HubId:
     """What a name means, without the network. A folder comes first, unless it merely shares a short name."""
-    folder = Path(model).expanduser()
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
     short = None if "/" in model else release_name(model)
     holds_model = (folder / HEAD).exists() or (folder / MANIFEST).exists()
     if model and folder.is_dir() and (holds_model or not (short or model == DEMO)):
@@ -82,6 +87,16 @@ def locate(model: str) -> Path | HubId:
     )
 
 
+def stamp(folder: Path) -> str:
+    """Changes whenever a model file does: even `cp -p` moves the change time. For coarse clocks, the head is hashed."""
+    parts = [sha256(folder / name) for name in (HEAD, MANIFEST) if (folder / name).is_file()]
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(_MODEL_FILES) and path.is_file():
+            status = path.stat()
+            parts.append(f"{path.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
+
+
 def open_origin(location: Path | HubId) -> Origin:
     if isinstance(location, HubId):
         from kev_convert.hub import open_repository
@@ -89,4 +104,4 @@ def open_origin(location: Path | HubId) -> Origin:
         return open_repository(location)
     if not location.is_dir():
         raise CheckpointError(f"There is no folder {location}.")
-    return Origin(location)
+    return Origin(location, stamp=stamp(location))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kev_convert.backbone import shard_names
 from kev_convert.budget import require_disk, require_memory
-from kev_convert.cache import PUBLISHED, Entry, Identity, clear_interrupted, exclusive, read_entry, stamp, write_record
+from kev_convert.cache import PUBLISHED, Entry, Identity, clear_interrupted, exclusive, read_entry, write_record
 from kev_convert.checkpoint import Checkpoint
 from kev_convert.config import CONFIG, load_geometry
 from kev_convert.conversion import Source, choose_precision, fetch_converted, require_space, write_converted
@@ -15,7 +15,7 @@ from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
 from kev_convert.files import clear_abandoned, new_folder, require_vacant, say
 from kev_convert.manifest import read_manifest
-from kev_convert.origin import MANIFEST, Origin, locate, open_origin
+from kev_convert.origin import MANIFEST, Origin, locate, open_origin, stamp
 from kev_convert.precision import Precision
 
 
@@ -52,11 +52,17 @@ def convert(
 ) -> Converted:
     """Convert into a new folder, which can be copied to another machine or uploaded to the Hub."""
     require_vacant(out)
-    source = find_converted(model, base=base, dtype=dtype, bits=bits) or open_source(model, base=base)
+    clear_abandoned(out.resolve().parent)
+    identity = identify(model, base)
+    source: Source | None = _find(identity, dtype, bits) or _original(identity)
+    if source is None:
+        origin = open_origin(identity.location)
+        if MANIFEST in origin.names():
+            _require_room_to_fetch(model, origin, out, dtype, bits, check_memory)
+        source = _open(identity, origin)
     precision = choose_precision(source, dtype, bits)
     if check_memory:
         require_memory(model, source.geometry, precision)
-    clear_abandoned(out.resolve().parent)
     require_space(model, source, precision, out)
     with new_folder(out) as folder:
         write_converted(folder, model, source, precision)
@@ -139,7 +145,10 @@ def _convert_into_cache(model: str, identity: Identity, dtype: str | None, bits:
     if source is None:
         origin = open_origin(identity.location)
         if MANIFEST in origin.names():
-            source = _fetch_published(model, identity, origin, dtype, bits)
+            entry = identity.entry(PUBLISHED)
+            _require_room_to_fetch(model, origin, entry, dtype, bits)
+            published = _open(identity, origin)
+            source = _store(model, identity, published, choose_precision(published, None, None), entry)
             if found := _find(identity, dtype, bits):
                 return found
         else:
@@ -149,20 +158,23 @@ def _convert_into_cache(model: str, identity: Identity, dtype: str | None, bits:
     return _store(model, identity, source, precision, identity.entry(precision))
 
 
-def _fetch_published(model: str, identity: Identity, origin: Origin, dtype: str | None, bits: int | None) -> Converted:
-    folder, entry = origin.fetch(MANIFEST, CONFIG), identity.entry(PUBLISHED)
-    precision, geometry = read_manifest(folder).precision, load_geometry(folder)
-    require_memory(model, geometry, Precision(dtype or precision.dtype, bits or precision.bits))
-    require_disk(model, geometry, precision, entry, [(folder, origin.bytes_to_fetch(shard_names(origin)))])
-    return _store(model, identity, _open(identity, origin), precision, entry)
+def _require_room_to_fetch(
+    model: str, origin: Origin, out: Path, dtype: str | None, bits: int | None, check_memory: bool = True
+) -> None:
+    """Opening a converted model from the Hub downloads all of it, so its small files are asked first."""
+    folder = origin.fetch(MANIFEST, CONFIG)
+    own, geometry = read_manifest(folder), load_geometry(folder)
+    precision = Precision(dtype or own.dtype, bits or own.bits)
+    if check_memory:
+        require_memory(model, geometry, precision)
+    require_disk(model, geometry, precision, out, [(folder, origin.bytes_to_fetch(shard_names(origin)))])
 
 
 def _store(model: str, identity: Identity, source: Source, precision: Precision, entry: Path) -> Converted:
     if isinstance(source, Checkpoint):
-        folders = [origin.folder for origin in (source.origin, source.backbone.origin) if origin.hub is None]
+        stamps = {str(o.folder): o.stamp for o in (source.origin, source.backbone.origin) if o.stamp}
     else:
-        folders = [] if entry.name == PUBLISHED else [source.folder]
-    stamps = {str(folder): stamp(folder) for folder in folders}  # before reading, so that a change meanwhile shows
+        stamps = {} if entry.name == PUBLISHED else {str(source.folder): stamp(source.folder)}
     clear_interrupted()
     require_space(model, source, precision, entry)
     with new_folder(entry, replace=True) as folder:

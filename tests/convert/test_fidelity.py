@@ -14,6 +14,7 @@ from kev_mlx.cli import app
 from tests.convert.measure import stand_in_change
 from tests.convert.support import Copy
 
+TRAINED_BASE = os.environ.get("KEV_MLX_TRAINED_BASE")
 SHIPPED = fidelity.shipped_requests()
 
 
@@ -107,9 +108,9 @@ def test_models_lists_refreshes_and_removes(lora, full, home):
         command("models", "--remove", "4b")
 
 
-@pytest.mark.skipif("STAND_IN_BASE" not in os.environ, reason="STAND_IN_BASE does not name the stand-in's base")
+@pytest.mark.skipif(not TRAINED_BASE, reason="KEV_MLX_TRAINED_BASE is not set")
 def test_fp16_is_close_to_fp32_on_trained_weights(shared):
-    check = stand_in_change(shared, os.environ["STAND_IN_BASE"], Precision("float16"))
+    check = stand_in_change(shared, TRAINED_BASE, Precision("float16"))
     assert check.questions >= 200
     assert check.worst <= 0.01
     assert check.mean <= 0.0006

@@ -10,13 +10,23 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from typer.testing import CliRunner
 
 import kev_convert
 from kev_convert import RELEASES
+from kev_mlx.cli import app
 from tests.convert.support import edit_json, run, same_tensors
 from tests.support.golden import MANIFEST
 
 BASE, BASE_COMMIT = MANIFEST["qwen35-lora"]["base"], MANIFEST["qwen35-lora"]["base_revision"]
+TRY_EACH = """
+import sys, kev_convert
+for model in {}:
+    try:
+        kev_convert.resolve(model)
+    except kev_convert.CheckpointError as error:
+        print(error, file=sys.stderr)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -103,7 +113,7 @@ def test_a_release_is_fetched_sparingly_and_then_needs_neither_hub_nor_download(
     shutil.rmtree(hub.downloads)
     hub.hanging, hub.requests = True, []
     assert "noul" in hub.run("ask", "--model", "0.8b", "--state", "Hello", "--noul", "Polite?").stdout
-    assert re.search(r"^0\.8b .* ready$", hub.run("models").stdout, re.MULTILINE)
+    assert re.search(r"^0\.8b .* ready$", CliRunner().invoke(app, ["models"]).stdout, re.MULTILINE)
     assert hub.requests == []
 
 
@@ -138,26 +148,29 @@ def test_a_failed_download_keeps_finished_files_which_then_serve_offline(hub):
     assert hub.run("convert", "someone/kev", "--dtype", "bfloat16", HF_HUB_OFFLINE="1").returncode == 0
 
 
-def test_a_model_that_would_not_fit_is_refused_before_its_weights_are_fetched(hub):
-    result = hub.run("convert", "someone/kev", setup="from kev_convert import budget; budget.usable_memory = lambda: 1")
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_model_that_would_not_fit_is_refused_before_its_weights_are_fetched(converted, hub, lora, tmp_path):
+    if converted:
+        hub.repos["someone/kev"] = lora.convert(tmp_path / "published").folder, "b" * 40
+    small = "from kev_convert import budget; budget.usable_memory = lambda: 1"
+    result = hub.run("convert", "someone/kev", "--out", tmp_path / "out", setup=small)
     assert "of memory" in result.stderr
     assert not any(name.endswith(".safetensors") for name in hub.fetched())
 
 
-@pytest.mark.parametrize(
-    ("model", "words"),
-    [("someone/kevv", "Check the spelling"), ("someone/kev@v9", "no revision 'v9'"), (BASE, "not a whole Kev model")],
-)
-def test_a_name_that_the_hub_does_not_know(model, words, hub):
-    result = hub.run("convert", model)
+def test_what_the_hub_does_not_know_gets_one_line_each(hub):
+    hub.repos["someone/plain"] = hub.repos.pop(BASE)
+    faults = {
+        "someone/kevv": "Check the spelling",
+        "someone/kev@v9": "no revision 'v9'",
+        "someone/plain": "not a whole Kev model",
+        "someone/kev": "--base DIR",
+    }
+    *others, last = faults
+    result = hub.run("convert", last, setup=TRY_EACH.format(others))
     assert result.returncode == 1
-    assert words in result.stderr
-    assert result.stderr.count("\n") == 1
-
-
-def test_a_base_that_the_hub_does_not_know(hub):
-    del hub.repos[BASE]
-    assert "--base DIR" in hub.run("convert", "someone/kev").stderr
+    for words, line in zip(faults.values(), result.stderr.splitlines(), strict=True):
+        assert words in line
 
 
 def test_a_hanging_hub_ends_with_a_message_that_names_the_demo(hub):
