@@ -94,6 +94,10 @@ def _watch(layer: Any) -> None:
 
 
 def _one_question(decision: Decision) -> Decision:
-    branches = decision.prompt.branches
-    joined = Branch(np.concatenate([branch.tokens for branch in branches]), branches[0].readouts)
+    tokens: list[int] = []
+    readouts: list[int] = []
+    for branch in decision.prompt.branches:
+        readouts += [len(tokens) + offset for offset in branch.readouts]
+        tokens += branch.tokens.tolist()
+    joined = Branch(np.array(tokens, np.int32), readouts)
     return replace(decision, prompt=replace(decision.prompt, branches=[joined]))

@@ -30,11 +30,16 @@ class Options:
     repeats: int | None = None
     dtype: str | None = None
     scaling: bool = False
+    training: bool = False  # in place of the workloads
 
     def __post_init__(self) -> None:
         self.sizes = _names("--sizes", self.sizes, RELEASES)
         self.workloads = _names("--workloads", self.workloads, WORKLOADS)
         self.baselines = _names("--baselines", self.baselines, (MLX_LM, PYTORCH), "none")
+        if self.training:
+            if self.workloads or PYTORCH in self.baselines:
+                raise KevError("--training times a `standard` record beside mlx-lm: drop --workloads and pytorch.")
+            self.workloads, self.baselines = ["standard"], self.baselines or [MLX_LM]
         if "none" in self.baselines and len(self.baselines) > 1:
             raise KevError("--baselines cannot be both none and an engine.")
         if PYTORCH in self.baselines and not _has_pytorch():

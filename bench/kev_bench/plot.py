@@ -22,7 +22,7 @@ def save_chart(results: Results, path: Path) -> None:
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for panel, model in zip(panels, results.models, strict=True):
         _draw(panel, model)
-    figure.suptitle(f"kev-mlx bench on the {results.machine['Device']} of {results.machine['Chip']}", weight="bold")
+    figure.suptitle(f"kev-mlx bench, {results.machine['Device']}: {results.machine['Chip']}", weight="bold")
     handles, labels = panels[0].get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
     panels[0].legend(
@@ -56,5 +56,5 @@ def _draw(panel: Any, model: ModelResult) -> None:
         major_formatter=StrMethodFormatter("{x:,g}"),
         minor_formatter=NullFormatter(),
     )
-    panel.set_xlabel(f"{title(model)}: milliseconds, median and spread (lower is faster)", parse_math=False)
+    panel.set_xlabel(f"{title(model)}: milliseconds on a log scale, median and spread", parse_math=False)
     panel.spines[["top", "right"]].set_visible(False)

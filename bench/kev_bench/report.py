@@ -34,7 +34,9 @@ def _blocks(results: Results) -> Iterator[str]:
         yield from _scaling(results.scaling)
     if results.training:
         yield "### Training"
-        yield table(["Measure", "Value"], results.training.items())
+        yield table(
+            ["Run", "One step on a `standard` record"], ([*map(_plain, row)] for row in results.training.items())
+        )
 
 
 def title(model: ModelResult) -> str:

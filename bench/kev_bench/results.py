@@ -1,7 +1,7 @@
 """What a run finds. `--json` writes exactly this. Times are in milliseconds and memory in bytes."""
 
 from statistics import geometric_mean, median
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -130,7 +130,7 @@ class Results(BaseModel):
     models: list[ModelResult] = []
     generations: dict[str, Generation] = {}  # by the size of the Qwen3.5 model
     scaling: Scaling | None = None
-    training: dict[str, Any] | None = None
+    training: dict[str, str] = {}  # a table's rows
 
     @property
     def disagrees(self) -> bool:

@@ -21,6 +21,7 @@ from kev_bench.release import write_random_release
 from kev_bench.results import ModelResult, Results, Scaling, WorkloadResult, geometric_means
 from kev_bench.startup import measure_startup
 from kev_bench.subject import Subject, release_memory
+from kev_bench.training import measure_training
 from kev_convert import Converted
 from kev_kernels.choice import verdicts
 from kev_kernels.device import on_gpu
@@ -45,9 +46,14 @@ def run(options: Options, converted: Converted | None = None) -> Results:
     for line in (*results.caveats, *results.notes):
         _say(line)
     for model in plan.models:
-        results.models.append(_run_model(model, plan, results.notes))
+        if options.training:
+            _say(f"{model.name}: training steps")
+            with_baseline = MLX_LM in plan.baselines
+            results.training |= measure_training(model.name, _subject(model, plan.dtype), plan.repeats, with_baseline)
+        else:
+            results.models.append(_run_model(model, plan, results.notes))
         release_memory()
-    for pair in plan.generations:
+    for pair in () if options.training else plan.generations:
         _say(f"{pair[0].name} beside {pair[1].name}")
         results.generations[pair[0].name] = compare(pair, plan.dtype, plan.repeats)
     if options.scaling:

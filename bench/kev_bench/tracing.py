@@ -21,7 +21,7 @@ BUILT_INS = ("rms_norm", "rope", "scaled_dot_product_attention", "gated_delta_up
 
 operations: Counter[str] = Counter()  # by MLX's name for each
 tally: Counter[str] = Counter()  # copied_bytes, and whatever else its user counts
-_assign = mx.array.__setitem__
+_select, _assign = mx.array.__getitem__, mx.array.__setitem__
 
 
 def constant(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
@@ -45,7 +45,13 @@ def pretend_metal() -> None:
     core.stack = _copying(mx.stack, lambda result, arrays, *_: result.nbytes * (len(arrays) > 1))
     for name in ("take", "repeat", "tile"):
         setattr(core, name, _copying(getattr(mx, name), lambda result, *_: result.nbytes))
-    core.array.__setitem__ = _copying(_assign, lambda _, array, index, __: array[index].nbytes)
+    core.array.__setitem__ = _copying(_assign, lambda _, array, index, __: _select(array, index).nbytes)
+    core.array.__getitem__ = _copying(_select, _gathered_bytes)
+
+
+def _gathered_bytes(result: mx.array, array: mx.array, index: Any) -> int:
+    """A lone integer or an array as index makes a copy. Arrays of two axes are rows of activations, and not cache."""
+    return result.nbytes if array.ndim > 2 and (isinstance(index, int) or _arrays(index)) else 0
 
 
 def _kernel(*, output_shapes: list[tuple[int, ...]], output_dtypes: list[mx.Dtype], **_: Any) -> list[mx.array]:
@@ -84,7 +90,7 @@ def _count(*trees: Any) -> None:
 
 
 def _arrays(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+    return [leaf for leaf in dict(tree_flatten([tree])).values() if isinstance(leaf, mx.array)]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The seven workloads: seeded requests whose token counts are exact under any byte-level tokenizer."""
+"""The seven workloads: seeded requests whose token counts are exact whatever the tokenizer."""
 
 import random
 import re
@@ -23,11 +23,8 @@ class Texts:
 
     def __init__(self, tokenizer: Tokenizer, seed: str) -> None:
         entries = tokenizer.decode_batch([[token] for token in range(min(WORDS_SEARCHED, tokenizer.get_vocab_size()))])
-        self._words = [
-            word
-            for word in entries
-            if re.fullmatch(" [a-z]+", word) and len(tokenizer.encode(word, add_special_tokens=False)) == 1
-        ]
+        words = sorted({" " + entry.strip() for entry in entries if re.fullmatch(" ?[a-z]+", entry)})
+        self._words = [word for word in words if len(tokenizer.encode(word, add_special_tokens=False)) == 1]
         if len(self._words) < FEWEST_WORDS:
             raise KevError("This model's tokenizer has too few whole words to build the benchmark's texts from.")
         self._random = random.Random(seed)

@@ -36,6 +36,7 @@ def bench(
     scaling: Annotated[
         bool, Option("--scaling", help="Also measure many questions, long states, prefix reuse, loading and serving.")
     ] = False,
+    training: Annotated[bool, Option("--training", help="Time a training step, in place of the workloads.")] = False,
     json_file: Annotated[
         Path | None, Option("--json", metavar="FILE", help="Also write every figure as JSON. With -, print only that.")
     ] = None,
@@ -58,6 +59,8 @@ def bench(
         raise KevError("Give either --model, for a real checkpoint, or --sizes, for random weights.")
     if not model and (base or bits):
         raise KevError("--base and --bits need --model.")
+    if training and plot:
+        raise KevError("--plot draws the workloads, which --training does not run.")
     _check_outputs(json_file, plot)  # now, and not after minutes of measuring
 
     import kev_convert
@@ -67,7 +70,7 @@ def bench(
     from kev_mlx.settings import Settings
 
     dtype = Settings.from_environment(dtype=dtype).dtype
-    options = Options(sizes or (), workloads or (), baselines or (), layers, repeats, dtype, scaling)
+    options = Options(sizes or (), workloads or (), baselines or (), layers, repeats, dtype, scaling, training)
     results = run(options, kev_convert.resolve(model, base=base, dtype=dtype, bits=bits) if model else None)
 
     as_json = results.model_dump_json(indent=2)

@@ -60,6 +60,11 @@ def test_a_real_checkpoint_as_json(untraced):
     assert not saved["generations"] and "random" not in str(saved["caveats"])
 
 
+def test_training_takes_the_place_of_the_workloads(tiny_releases):
+    text = bench("--training", "--sizes", "0.8b", "--layers", 4, "--repeats", 1, "--baselines", "none").stdout
+    assert "| 0.8b, 4 layers: kev-mlx " in text and text.count("###") == 1
+
+
 def test_disagreement_fails_the_command_after_the_report(untraced, monkeypatch):
     monkeypatch.setattr(measure, "TOLERANCES", dict.fromkeys(measure.TOLERANCES, 0))
     result = bench(*REAL, *QUICK, "--baselines", "mlx-lm")
@@ -80,6 +85,8 @@ def test_the_run_outlives_a_broken_pytorch(untraced, monkeypatch):
     [
         (["--model", "4b", "--sizes", "4b"], "either --model"),
         (["--model", "4b", "--workloads", "tickets"], "not 'tickets'"),
+        (["--training", "--plot", "b.png"], "does not run"),
+        (["--training", "--workloads", "rules"], "drop --workloads"),
         (["--bits", "8"], "need --model"),
         (["--json", "no/such/folder/b.json"], "folder that exists"),
         (["--json", "--scaling"], "name of a file"),

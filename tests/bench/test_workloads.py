@@ -5,6 +5,7 @@ from tokenizers import Tokenizer
 
 from kev_bench.subject import word_tokenizer
 from kev_bench.workloads import WORKLOADS, calls_of
+from kev_convert.releases import DEMO_FOLDER
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
@@ -12,6 +13,7 @@ from tests.support.golden import checkpoint_folder
 
 TOKENIZERS = {
     "random": word_tokenizer(4096),
+    "demo": Tokenizer.from_file(str(DEMO_FOLDER / "tokenizer.json")),
     "trained": Tokenizer.from_file(str(checkpoint_folder("qwen35-lora") / "tokenizer.json")),
 }
 
