@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` answers at once."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -40,6 +41,8 @@ app.command()(train)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # tables hold characters that a terminal's encoding may lack
     try:
         app()
     except Exception as error:

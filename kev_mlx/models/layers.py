@@ -56,9 +56,9 @@ class Attention(nn.Module):
         output = step.route.attention(
             reach,
             self._encode(queries, "q_norm", positions),
-            # A block left by an fp32 repeat is wider than this pass.
-            mx.concatenate([*(block.keys[self.index].astype(x.dtype) for block in tree.blocks), new.keys]),
-            mx.concatenate([*(block.values[self.index].astype(x.dtype) for block in tree.blocks), new.values]),
+            # `[i, ...]` is a view, where `[i]` would copy. A block left by an fp32 repeat is wider than this pass.
+            mx.concatenate([*(block.keys[self.index, ...].astype(x.dtype) for block in tree.blocks), new.keys]),
+            mx.concatenate([*(block.values[self.index, ...].astype(x.dtype) for block in tree.blocks), new.values]),
         )
         if geometry.gated_attention:
             output = sigmoid_gated(output, gate)
@@ -102,8 +102,8 @@ class GatedDeltaNet(nn.Module):
         past = None
         if cached := [prefix.recurrent for prefix in step.tree.prefixes if prefix.recurrent]:
             past = Recurrent(
-                mx.stack([state.matrices[self.index] for state in cached]),
-                mx.stack([state.tails[self.index].astype(x.dtype) for state in cached]),
+                mx.stack([state.matrices[self.index, ...] for state in cached]),
+                mx.stack([state.tails[self.index, ...].astype(x.dtype) for state in cached]),
             )
         output, kept = step.route.gated_delta(step.tree, inputs, weights, past)
         return self.out_proj(output[step.readout_rows] if readouts_only else output), kept

@@ -29,7 +29,7 @@ def kept_prefixes(tree: Tree, memories: Sequence[KeysAndValues | Recurrent | Non
         earlier = prefixes[parent] if isinstance(parent, Segment) else parent
         own = mx.array(np.array(rows, np.int32))
         block = Block(mx.take(keys, own, axis=1), mx.take(values, own, axis=1))
-        parts = [mx.stack([layer[index] for layer in layers]) for layers in zip(*recurred, strict=True)]
+        parts = [mx.stack([layer[index, ...] for layer in layers]) for layers in zip(*recurred, strict=True)]
         blocks = _merge_small((*(earlier.blocks if earlier else ()), block))
         prefixes[segment] = Prefix(blocks, Recurrent(*parts) if parts else None)
     return prefixes

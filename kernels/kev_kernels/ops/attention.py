@@ -26,7 +26,7 @@ def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array)
                 scale=width**-0.5,
                 mask=_mask(first, last, sum(map(len, group.context)), queries.dtype),
             )
-            outputs.append(output[0].swapaxes(0, 1))
+            outputs.append(output.squeeze(0).swapaxes(0, 1))
     return mx.concatenate(outputs)
 
 

@@ -44,9 +44,9 @@ def _convolve(tree: Tree, qkv: mx.array, conv: mx.array, past: Recurrent | None)
     cached = [] if past is None else [past.tails.reshape(-1, channels)]
     history = mx.concatenate([qkv, *cached, mx.zeros((1, channels), qkv.dtype)])
     kernel = mx.contiguous(conv[..., 0].T)  # [W, C]
-    mixed = qkv * kernel[-1]
+    mixed = qkv * kernel[-1, :]
     for tap in range(width - 1):
-        mixed = mixed + history[mx.array(taps[:, tap])] * kernel[tap]
+        mixed = mixed + history[mx.array(taps[:, tap])] * kernel[tap, :]
     return silu(mixed), history[mx.array(tails)]
 
 
