@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import mlx.core as mx
 import psutil
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -18,6 +18,7 @@ POWERS_OF_TWO = [2**power for power in range(13)]
 
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._service = service
         self._registry = registry = CollectorRegistry()
         registry.register(self)

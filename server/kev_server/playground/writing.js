@@ -39,12 +39,13 @@ export function asCurl(request, root, needsKey) {
 
 export function asPython({ model, state, isJson, questions }, root, needsKey) {
   const imports = [isJson && "import json\n", needsKey && "import os\n"].filter(Boolean).join("");
+  const value = isJson ? `json.loads(r"""\n${state.trim()}\n""")` : quoted(state); // JSON never holds three quotes in a row
   return `${imports}from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk
 
 client = TypeSafeClient(base_url=${quoted(root)}, api_key=${needsKey ? 'os.environ["KEV_API_KEY"]' : '"unused"'})
 response = client.system_one(
     model=${quoted(model)},
-    state=${isJson ? `json.loads(${quoted(state)})` : quoted(state)},
+    state=${value},
     questions=${questionsText(questions, "    ", "None")},
 )
 print(response.model_dump_json(indent=2))

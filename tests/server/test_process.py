@@ -1,0 +1,128 @@
+"""Starting, stopping and dying."""
+
+import plistlib
+import signal
+import socket
+
+import httpx2
+import pytest
+from typer.main import get_command
+
+from kev_mlx.cli import app
+from tests.server.harness import ANSWER, ROOT, TICKET, client_of, refusal
+from tests.support import golden
+
+
+def failure_of(server):
+    assert server.process.wait(60) == 1
+    [message] = server.log.splitlines()
+    return message
+
+
+@pytest.fixture
+def hub():
+    """A stand-in for the Hub that nothing may connect to. It is also a busy port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "words"),
+    [
+        ("--port {port}", {}, "is in use"),
+        ("--model 4bb", {}, "Did you mean 4b?"),
+        ("--host 0.0.0.0", {}, "Set KEV_API_KEY"),
+        ("--allow-origin *", {}, "--allow-origin cannot be '*'"),
+        ("--no-key", {"KEV_API_KEY": "k"}, "Remove one"),
+        ("", {"KEV_API_KEY": "clé"}, "only ASCII"),
+        ("", {"KEV_TEMPERATURE": "-1"}, "KEV_TEMPERATURE cannot be"),
+        ("--dtype half", {}, "dtype cannot be 'half'"),
+    ],
+)
+def test_bad_start_gets_one_message_before_any_download(start, hub, arguments, env, words):
+    env = env | {"HF_ENDPOINT": f"http://127.0.0.1:{hub}"}
+    assert words in failure_of(start("--model", "0.8b", *arguments.format(port=hub).split(), env=env))
+
+
+def test_damaged_model_ends_the_server(start, tmp_path):
+    (tmp_path / "head.pt").write_text("not a checkpoint")
+    server = start("--model", tmp_path)
+    assert server.process.wait(60) == 1
+    assert "head.pt" in server.log.splitlines()[-1] and "Traceback" not in server.log
+
+
+def test_upstreams_flag_with_a_base_bits_and_orders(start):
+    model, base = golden.checkpoint_folder("qwen3-lora"), golden.base_folder("qwen3-lora")
+    with client_of(start("--run", model, "--base", base, "--bits", "8", "--orders", "4").ready()) as client:
+        cards = client.get("/v1/models").json()["models"]
+        assert [(card["name"], card["bits"], card["orders"]) for card in cards] == [
+            ("kev-latest", 8, 4),
+            ("jev-latest", 8, 4),
+        ]
+        response = client.post(ANSWER, json=TICKET, headers={"origin": str(client.base_url)})
+        assert response.status_code == 200 and "access-control-allow-origin" not in response.headers
+
+
+def test_503_while_loading_and_sigterm_drains(start_rigged, tmp_path):
+    (tmp_path / "loading").touch()
+    server = start_rigged().listening()
+    with client_of(server) as client:
+        for response in (client.post(ANSWER, json=TICKET), client.get("/v1/models")):
+            assert "loading" in refusal(response, 503) and int(response.headers["retry-after-ms"]) > 0
+        health = client.get("/healthz")
+        assert (health.status_code, health.json()) == (503, {"status": "loading"})
+        assert client.get("/").status_code == 200
+        (tmp_path / "loading").unlink()
+        server.ready()
+        assert client.get("/healthz").json() == {"status": "ok"}
+
+        (tmp_path / "hold").touch()
+        waiting = server.connect()
+        server.send(waiting, ANSWER, TICKET)
+        server.wait_until(lambda: server.metric("kev_queue_requests"))
+        server.process.terminate()
+        server.wait_until(lambda: "Stopping" in server.log)
+        with pytest.raises(httpx2.TransportError):
+            server.wait_until(lambda: client.get("/healthz").status_code != 503)
+    (tmp_path / "hold").unlink()
+    assert waiting.getresponse().status == 200
+    assert server.process.wait(60) == 0 and "Traceback" not in server.log
+
+
+def test_ctrl_c_while_loading_stops_quietly(start_rigged, tmp_path):
+    (tmp_path / "loading").touch()
+    server = start_rigged().listening()
+    server.process.send_signal(signal.SIGINT)
+    server.wait_until(lambda: "Stopping" in server.log)
+    (tmp_path / "loading").unlink()
+    assert server.process.wait(60) == 0 and "Traceback" not in server.log and "Ready" not in server.log
+
+
+def test_dead_worker_is_reported_and_ends_the_process(start_rigged, tmp_path):
+    server = start_rigged().ready()
+    (tmp_path / "die").write_text("the GPU fell over")
+    with client_of(server) as client:
+        assert "GPU" not in refusal(client.post(ANSWER, json=TICKET), 503)
+        health = client.get("/healthz")
+    assert (health.status_code, health.json()) == (503, {"status": "failed"})
+    assert server.process.wait(60) == 1 and "the GPU fell over" in server.log
+
+
+def test_stuck_worker_ends_the_process(start_rigged, tmp_path):
+    server = start_rigged(RIG_STUCK_SECONDS="1").ready()
+    (tmp_path / "hold").touch()
+    waiting = server.connect()
+    server.send(waiting, ANSWER, TICKET)
+    assert server.process.wait(60) == 1 and "stuck" in server.log
+    waiting.close()
+
+
+def test_launchd_example_is_a_valid_command_on_the_default_address():
+    job = plistlib.loads((ROOT / "server" / "deploy" / "local.kev-mlx.plist").read_bytes())
+    _, name, *arguments = job["ProgramArguments"]
+    options = get_command(app).commands[name].make_context(name, arguments).params
+    assert (options["host"], options["port"], list(options["models"])) == ("127.0.0.1", 8009, ["4b"])
+    assert job["KeepAlive"]
