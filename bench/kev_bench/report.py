@@ -165,7 +165,7 @@ def _scaling(scaling: Scaling) -> Iterator[str]:
         ["The converted model, in a new process", "ms"],
         [
             ["From starting Python to ready, the first-run check apart", milliseconds(startup.ready_ms)],
-            ["Of that, reading its weights", milliseconds(startup.reading_ms)],
+            ["Reading its weights alone", milliseconds(startup.reading_ms)],
             [
                 "What serving a `ticket` over HTTP adds to the model's time, median",
                 f"{startup.serving_overhead_ms:.2f}",
