@@ -13,6 +13,7 @@ from kev_mlx.evaluation.rows import Row, clusters_by_source
 
 RESAMPLES = 1000
 WEIGHTS_AT_ONCE = 2**19
+RESOLUTION = 5e-5  # responses have four decimals
 FEWEST_GROUPS = 10  # with fewer to draw from, an interval is too narrow to show that a difference is real
 
 
@@ -53,8 +54,12 @@ def paired_differences(
     [changes] = estimate(reference, [change])
     old, new = (statistic(np.ones((1, len(reference)))) for statistic in (before, after))
     few = sum(len(groups) - 1 for groups in clusters_by_source(reference)) < FEWEST_GROUPS
+
+    def is_noise(value: float, low: float, high: float) -> bool:
+        return few or low <= 0 <= high or abs(value) < RESOLUTION
+
     return {
-        name: Difference(float(old[name][0]), float(new[name][0]), value, span, few or span[0] <= 0 <= span[1])
+        name: Difference(float(old[name][0]), float(new[name][0]), value, span, is_noise(value, *span))
         for name, (value, span) in changes.items()
         if value is not None and span is not None
     }

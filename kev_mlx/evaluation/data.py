@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.files import excerpt, printable, read_objects
+from kev_mlx.evaluation.files import excerpt, loosely, printable, read_objects
 from kev_mlx.protocol.render import RenderedQuestion, render, render_question
 from kev_mlx.protocol.request import Request
 
@@ -89,11 +89,11 @@ def _option_index(where: str, question: RenderedQuestion, value: Any) -> int:
     """Other spellings of an option count only where they can mean nothing else."""
     whole = int(value) if isinstance(value, float) and value.is_integer() else value
     text = whole if isinstance(whole, str) else json.dumps(whole)
-    word = text.strip().casefold()
+    word = loosely(text)
     if question.type == "choice":
         if text in question.keys:
             return question.keys.index(text)
-        matches = {index for index, key in enumerate(question.keys) if key.strip().casefold() == word}
+        matches = {index for index, key in enumerate(question.keys) if loosely(key) == word}
         expected = "one of the options: " + excerpt(", ".join(question.keys), 200)
     elif question.type == "noul":
         matches = {index for index, key in enumerate(question.keys) if key == NOUL_WORDS.get(word, word)}
@@ -101,7 +101,7 @@ def _option_index(where: str, question: RenderedQuestion, value: Any) -> int:
     else:
         matches = {index for index, key in enumerate(question.keys) if key == word}
         if isinstance(value, str):
-            matches |= {index for index, level in enumerate(question.options) if level.strip().casefold() == word}
+            matches |= {index for index, level in enumerate(question.options) if loosely(level) == word}
         expected = f"a level's index, a whole number from 0 to {len(question.keys) - 1}"
     if len(matches) != 1:
         fault = "could mean two options" if matches else "is not valid"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ def text_lines(path: Path) -> Iterator[str]:
 
 def require_utf8(text: str) -> None:
     if NOT_UTF8.search(text):
-        raise KevError("The text is not UTF-8. Save the file as UTF-8")
+        raise KevError("The text holds a NUL byte" if "\0" in text else "The text is not UTF-8. Save the file as UTF-8")
 
 
 def json_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -95,6 +96,11 @@ def at_line(path: Path, line: int, error: object) -> str:
 def printable(text: str) -> str:
     """On one line, with no escape sequence for a terminal and no lone surrogate."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def loosely(name: str) -> str:
+    """A name without the differences that people do not mean: case, outer spaces, the encoding of accents."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def excerpt(text: str, length: int) -> str:

@@ -28,9 +28,10 @@ class Input:
             raise KevError("A CSV file needs --questions FILE: the questions to ask about each row.")
         if column is not None and not is_sheet:
             raise KevError(f"--column is for a .csv or .tsv file, and {path} is read as JSONL.")
-        self.path, self.column = path, column
+        self.path = path
         self.questions = _read_questions(questions) if questions else None
         self.sheet = Sheet.open(path, column) if is_sheet else None
+        self.column = self.sheet.find(column) if self.sheet and column is not None else None
         self.echoed = self.sheet.columns if self.sheet else ["id"]
 
     def lines(self) -> Iterator[int]:

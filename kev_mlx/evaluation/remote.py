@@ -1,11 +1,10 @@
 """Any System One server as an `Answerer`."""
 
+import asyncio
 import json
-import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -36,14 +35,20 @@ class Server:
         if not (key.isascii() and key.isprintable()):
             raise KevError("The API key holds a character that cannot be sent in a header.")
         self._model, self._concurrency = model, concurrency
-        self._client = httpx2.Client(
+        # Tasks, because a thread that waits for a slow reply could not be stopped by Ctrl-C.
+        self._runner = asyncio.Runner()
+        self._client = httpx2.AsyncClient(
             base_url=root,
             headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
             timeout=TIMEOUT,
             limits=httpx2.Limits(max_connections=concurrency, max_keepalive_connections=concurrency),
         )
         self.name = str(root.copy_with(username=None, password=None)).rstrip("/")
-        card = self._card()
+        try:
+            card = self._runner.run(self._card())
+        except BaseException:
+            self.close()
+            raise
         temperature: Any = card.get("temperature")
         self.temperature = float(temperature) if type(temperature) in (int, float) and temperature > 0 else 1.0
         self.checkpoint: dict[str, Any] = {"url": self.name, "name": model or DEFAULT_MODEL}
@@ -51,28 +56,40 @@ class Server:
         self.settings = {field: card.get(field) for field in ("dtype", "bits", "temperature", "orders")}
 
     def close(self) -> None:
-        self._client.close()
+        self._runner.run(self._client.aclose())
+        self._runner.close()
 
     def check(self, request: Request) -> None:
         self._body(request)
 
     def answer(self, requests: Iterable[Request | KevError]) -> Generator[Reply | KevError]:
-        pool, stopped = ThreadPoolExecutor(self._concurrency), threading.Event()
-        pending: deque[Future[Reply | KevError]] = deque()
+        slots, pending = asyncio.Semaphore(self._concurrency), deque[asyncio.Task[Reply | KevError]]()
+
+        async def ask(request: Request | KevError) -> Reply | KevError:
+            async with slots:
+                return request if isinstance(request, KevError) else await self._ask(request)
+
+        async def oldest() -> Reply | KevError:
+            return await pending.popleft()
+
+        async def drop_the_rest() -> None:
+            await asyncio.gather(*pending, return_exceptions=True)
+
         try:
             for request in requests:
-                pending.append(pool.submit(self._ask, request, stopped))
+                pending.append(self._runner.get_loop().create_task(ask(request)))
                 if len(pending) >= READ_AHEAD * self._concurrency:
-                    yield pending.popleft().result()
+                    yield self._runner.run(oldest())
             while pending:
-                yield pending.popleft().result()
+                yield self._runner.run(oldest())
         finally:
-            stopped.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            for task in pending:
+                task.cancel()
+            self._runner.run(drop_the_rest())
 
-    def _card(self) -> dict[str, Any]:
+    async def _card(self) -> dict[str, Any]:
         """What the server says of its model, if anything. An unreachable server is found here."""
-        response = self._send("GET", "/v1/models", None, threading.Event())
+        response = await self._send("GET", "/v1/models", None)
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             cards = response.json()["models"]
             return dict(next((c for c in cards if c.get("name") == (self._model or DEFAULT_MODEL)), cards[0]))
@@ -87,18 +104,16 @@ class Server:
         except UnicodeEncodeError:
             raise KevError("The text holds a lone surrogate") from None
 
-    def _ask(self, request: Request | KevError, stopped: threading.Event) -> Reply | KevError:
-        if isinstance(request, KevError):
-            return request
+    async def _ask(self, request: Request) -> Reply | KevError:
         try:
             questions = {name: render_question(name, question) for name, question in request.questions.items()}
             body = self._body(request)
         except KevError as error:
             return error
-        response = self._send("POST", ROUTE, body, stopped)
+        response = await self._send("POST", ROUTE, body)
         status = response.status_code
         # A 500 is this request's fault only if the server still answers another.
-        if status in REFUSED or (status == 500 and self._send("POST", ROUTE, self._body(TRIVIAL), stopped).is_success):
+        if status in REFUSED or (status == 500 and (await self._send("POST", ROUTE, self._body(TRIVIAL))).is_success):
             return KevError(f"The server answered {status}: {excerpt(response.text, 300)}")
         if not response.is_success:
             advice = " Give its key in TYPESAFE_API_KEY or with --api-key." * (status in (401, 403))
@@ -111,23 +126,25 @@ class Server:
             return error
         return Reply(decoded)
 
-    def _send(self, method: str, path: str, body: bytes | None, stopped: threading.Event) -> httpx2.Response:
+    async def _send(self, method: str, path: str, body: bytes | None) -> httpx2.Response:
         """The first response that is not worth another try, or the last."""
         attempt = 0
         while True:
             wait, attempt = min(30.0, FIRST_WAIT * 2**attempt), attempt + 1
             try:
-                response = self._client.request(method, path, content=body)
+                response = await self._client.request(method, path, content=body)
             except httpx2.RequestError as error:
-                if attempt >= ATTEMPTS or stopped.wait(wait):
+                if attempt >= ATTEMPTS:
                     raise KevError(f"No answer from {self.name}: {str(error) or type(error).__name__}") from None
+                await asyncio.sleep(wait)
                 continue
             status, asked = response.status_code, _asked_wait(response.headers)
             passing = status in (408, *BUSY) or (status >= 500 and status != 501)
             limit = ATTEMPTS_WHEN_BUSY if status in BUSY and asked is not None else ATTEMPTS
             wait = wait if asked is None else asked
-            if not passing or attempt >= limit or wait > LONGEST_WAIT or stopped.wait(wait):
+            if not passing or attempt >= limit or wait > LONGEST_WAIT:
                 return response
+            await asyncio.sleep(wait)
 
 
 def _root(url: str) -> httpx2.URL:

@@ -11,7 +11,7 @@ from statistics import mode
 from typing import NamedTuple, Self
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.files import at_line, excerpt, require_utf8, text_lines
+from kev_mlx.evaluation.files import at_line, excerpt, loosely, require_utf8, text_lines
 
 DELIMITERS = ",;\t|"
 SAMPLE_LINES = 200
@@ -49,9 +49,6 @@ class Sheet:
         named = [row for row in _naming(rows, column) if row.line <= wide.line or width == 1]
         header = max(named, key=lambda row: min(len(row.values), width), default=wide)
         sheet = cls(path, delimiter, header, header is not rows[0])
-        if column is not None and column not in sheet.columns:
-            found = excerpt(", ".join(sheet.columns), 300)
-            raise KevError(at_line(path, header.line, f"The header has no column {column!r}, only: {found}"))
         if column is None and not _plainly_the_header(header, rows, lines):
             raise KevError(
                 f"{path}: cannot tell whether line {header.line} is the header. Remove any lines above the header, "
@@ -65,6 +62,14 @@ class Sheet:
     @property
     def columns(self) -> list[str]:
         return [name.strip() or f"column {number}" for number, name in enumerate(self.header.values, 1)]
+
+    def find(self, column: str) -> str:
+        """The header's spelling of a column's name."""
+        matches = [column] if column in self.columns else [c for c in self.columns if loosely(c) == loosely(column)]
+        if len(matches) != 1:
+            cause = f"The header has no column {column!r}, only: {excerpt(', '.join(self.columns), 300)}"
+            raise KevError(at_line(self.path, self.header.line, cause))
+        return matches[0]
 
     def rows(self) -> Iterator[Cells]:
         width = len(self.header.values)
@@ -119,7 +124,7 @@ def _checked(line: int, values: list[str]) -> Cells:
 
 
 def _naming(rows: list[Cells], column: str | None) -> list[Cells]:
-    return [row for row in rows if column in map(str.strip, row.values)]
+    return [row for row in rows if column is not None and loosely(column) in map(loosely, row.values)]
 
 
 def _plausibility(rows: list[Cells], column: str | None) -> tuple[int, ...]:

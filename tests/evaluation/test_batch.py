@@ -1,0 +1,192 @@
+import csv
+import fcntl
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from kev_mlx.evaluation import local
+from kev_mlx.protocol.request import Request
+from tests.evaluation.material import EXAMPLES, QUESTIONS, TINY, read_lines, respond, write_lines
+from tests.support import golden
+
+ASK = ["--questions", EXAMPLES / "questions.json"]
+SHEET = 'id,text\n1,"Two\nlines, ""quoted"""\n2,\n3,Zoë\n4,Last\n'
+
+
+def read_csv(name):
+    with Path(name).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def kev():
+    return golden.load("qwen2-lora", orders=3)
+
+
+@pytest.fixture
+def command(run, server):
+    Path("in.csv").write_text(SHEET, encoding="utf-8")
+    return ["batch", "in.csv", *ASK, "--column", "text", "--url", server.url]
+
+
+def test_answers_equal_decide_many_in_order_around_bad_rows(run, kev, monkeypatch):
+    monkeypatch.setattr(local, "GROUP_REQUESTS", 3)
+    good = [{"id": index, "state": f"ticket {index}", "questions": QUESTIONS} for index in range(8)]
+    bad = ["{oops", json.dumps({"id": "x", "state": "no questions"}), json.dumps(good[0] | {"state": "\ud800"})]
+    Path("in.jsonl").write_text("\n".join([*map(json.dumps, good[:2]), "", *bad, *map(json.dumps, good[2:])]))
+    result = run("batch", "in.jsonl", "--out", "out.jsonl", "--orders", 3, "--json", "tally.json", *TINY, status=3)
+
+    written = read_lines(Path("out.jsonl"))
+    assert [record["line"] for record in written] == [1, 2, *range(4, 13)]
+    assert [record["line"] for record in written if "error" in record] == [4, 5, 6]
+    assert "in.jsonl, line 4: Not valid JSON" in result.err
+    assert "in.jsonl, line 5: questions: Field required" in result.err
+    answered = [record for record in written if "answers" in record]
+    assert [record["id"] for record in answered] == list(range(8))
+    for record, response in zip(answered, kev.decide_many(good), strict=True):
+        assert record["answers"]["team"]["probabilities"] == approx(response.answers["team"].probabilities, abs=2e-4)
+    assert json.loads(Path("tally.json").read_text()).items() >= {"rows": 11, "answered": 8, "failed": 3}.items()
+
+
+def test_a_local_model_reads_only_two_groups_ahead_and_drops_them_when_stopped(kev, monkeypatch):
+    monkeypatch.setattr(local, "GROUP_REQUESTS", 5)
+    unread = iter([Request.parse({"state": "a", "questions": QUESTIONS})] * 100)
+    replies = local.LocalModel(kev).answer(unread)
+    next(replies)
+    replies.close()
+    assert len(list(unread)) == 90
+
+
+def test_csv_holds_the_input_and_the_answers(run, command, server):
+    run(*command, "--out", "out.csv", status=3)
+    first, empty, *_ = rows = read_csv("out.csv")
+    answers = respond(server.bodies[0] | {"state": 'Two\nlines, "quoted"'})["answers"]
+    assert [(row["line"], row["id"]) for row in rows] == [("2", "1"), ("4", "2"), ("5", "3"), ("6", "4")]
+    assert (first["text"], first["error"]) == ('Two\nlines, "quoted"', "")
+    assert first["team.answer"] == answers["team"]["choice"]
+    assert float(first["team.probability"]) == max(answers["team"]["probabilities"].values())
+    assert first["urgent.answer"] == str(answers["urgent"]["noul"] > 0.5).lower()
+    assert float(first["mood.score"]) == answers["mood"]["score"]
+    assert (empty["team.answer"], empty["error"]) == ("", "The column 'text' is empty")
+
+
+def test_no_cell_is_a_formula_and_no_column_is_lost(run, server):
+    Path("in.csv").write_text("=head,line,error\n=1+1,-5,@x\n")
+    Path("q.json").write_text(json.dumps({"questions": {"+q": {"type": "choice", "criteria": {"=A1": None}}}}))
+    run("batch", "in.csv", "--questions", "q.json", "--out", "out.csv", "--url", server.url)
+    assert Path("out.csv").read_text().splitlines() == [
+        "line,'=head,input.line,input.error,'+q.answer,'+q.probability,'+q.confidence,error",
+        "2,'=1+1,-5,'@x,'=A1,1.0,1.0,",
+    ]
+    assert server.bodies[0]["state"] == {"=head": "=1+1", "line": "-5", "error": "@x"}
+
+
+def test_requests_with_different_questions_share_one_csv(run, server):
+    write_lines(Path("in.jsonl"), [{"state": "", "questions": {name: QUESTIONS[name]}} for name in ("urgent", "team")])
+    run("batch", "in.jsonl", "--out", "out.csv", "--url", server.url)
+    filled = [(bool(row["urgent.answer"]), bool(row["team.answer"])) for row in read_csv("out.csv")]
+    assert filled == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_resuming_from_any_cut_loses_and_repeats_nothing(run, command, server, name):
+    run(*command, "--out", name, status=3)
+    whole = Path(name).read_bytes()
+    breaks = [index + 1 for index, byte in enumerate(whole) if byte == ord("\n")]
+    for cut in sorted({0, 5, *breaks, *(end - 1 for end in breaks), *(end - 30 for end in breaks[1:])}):
+        Path(name).write_bytes(whole[:cut])
+        server.bodies.clear()
+        run(*command, "--out", name, status=3)
+        assert Path(name).read_bytes() == whole
+        assert len(server.bodies) == 0 if cut == len(whole) else len(server.bodies) >= 1
+        assert cut < breaks[-2] or len(server.bodies) <= 1
+
+
+def test_an_outage_stops_the_batch_and_marks_no_row_as_bad(run, command, server):
+    server.interfere = lambda body: body["state"] == "Zoë" and (503, {}, "down")
+    assert "answered 503" in run(*command, "--out", "out.csv", status=1).err
+    assert [row["id"] for row in read_csv("out.csv")] == ["1", "2"]
+    server.interfere = lambda body: None
+    run(*command, "--out", "out.csv", status=3)
+    assert [row["id"] for row in read_csv("out.csv") if not row["error"]] == ["1", "3", "4"]
+
+
+def test_ctrl_c_ends_a_batch_that_waits_for_a_slow_server(run, command, server):
+    release, out = threading.Event(), Path("out.jsonl")
+    server.interfere = lambda body: body["state"] == "Zoë" and not release.wait()
+    program = "import signal, kev_mlx.cli; signal.signal(signal.SIGINT, signal.default_int_handler); kev_mlx.cli.main()"
+    process = subprocess.Popen(
+        [sys.executable, "-c", program, *map(str, command), "--out", out], stderr=subprocess.PIPE
+    )
+    try:
+        while process.poll() is None and (not out.exists() or out.read_bytes().count(b"\n") < 2):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[1].endswith(b"The same command resumes.\n")
+    finally:
+        release.set()
+        process.kill()
+    run(*command, "--out", out, status=3)
+    assert [record["line"] for record in read_lines(out)] == [2, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "change", ["input", "column", "questions", "model", "temperature", "changed", "already exists"]
+)
+def test_an_output_of_anything_else_is_left_alone(run, command, server, change):
+    run(*command, "--out", "out.jsonl", status=3)
+    out, more = Path("out.jsonl"), {"column": ["--column", "id"], "model": ["--url-model", "other"]}.get(change, [])
+    if change == "input":
+        Path("in.csv").write_text(SHEET + "5,More\n", encoding="utf-8")
+    elif change == "questions":
+        more = ["--questions", write_lines(Path("q.json"), [QUESTIONS])]
+    elif change == "temperature":
+        server.card = {"name": "jev-latest", "temperature": 2.0}
+    elif change == "changed":
+        write_lines(out, read_lines(out)[1:])
+    elif change == "already exists":
+        Path("out.jsonl.job").unlink()
+    before = out.read_bytes()
+    assert change in run(*command, *more, "--out", out, status=1).err
+    assert out.read_bytes() == before
+
+
+def test_a_local_batch_resumes_only_at_the_same_settings(run, monkeypatch):
+    command = ["batch", EXAMPLES / "tickets.csv", *ASK, "--out", "out.csv", *TINY]
+    run(*command)
+    assert "Answering 0 of 12" in run(*command).err
+    assert "differs in: orders" in run(*command, "--orders", 2, status=1).err
+    monkeypatch.setenv("KEV_TEMPERATURE", "2")
+    assert "differs in: temperature" in run(*command, status=1).err
+
+
+def test_the_input_is_never_written_to(run, command):
+    Path("link.csv").symlink_to("in.csv")
+    for outputs in (["--out", "in.csv"], ["--out", "link.csv"], ["--out", "o.csv", "--json", "in.csv"]):
+        assert "would overwrite" in run(*command, *outputs, status=1).err
+    assert Path("in.csv").read_text(encoding="utf-8") == SHEET
+
+
+def test_two_batches_cannot_write_one_file(run, command):
+    with Path("out.csv").open("wb") as rival:
+        fcntl.flock(rival, fcntl.LOCK_EX)
+        assert "Another batch" in run(*command, "--out", "out.csv", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--out", "out.txt"], "must end in .jsonl or .csv"),
+        (["--out", "missing/out.csv"], "no folder missing"),
+        (["--out", "out.csv", "--orders", 2], "--orders is for a local model"),
+    ],
+)
+def test_mistakes_are_named(run, command, arguments, cause):
+    assert cause in run(*command, *arguments, status=1).err

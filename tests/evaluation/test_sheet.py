@@ -1,0 +1,100 @@
+import pytest
+
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.inputs import Input
+from kev_mlx.evaluation.sheet import safe_cell
+from tests.evaluation.material import EXAMPLES
+
+CLEAN = 'id,text,note\n1,"Late, again",a\n2,"Two\nlines ""quoted""",\n3,One\u2028line,c\n'
+SEMICOLONS = 'id;text;note\n1;Late, again;a\n2;"Two\nlines ""quoted""";\n3;One\u2028line;c\n'
+TEXTS = ["Late, again", 'Two\nlines "quoted"', "One\u2028line"]
+FORMS = {
+    "clean": CLEAN,
+    "bom": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "blank-rows": "\n" + CLEAN.replace(",a\n", ",a\n\n,,\n") + "\n",
+    "semicolons": SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "sep-line": "sep=;\n" + SEMICOLONS,
+    "title": "Tickets in March\n\n" + CLEAN,
+    "padded-title": "Tickets, March;;\n;;\n" + SEMICOLONS,
+    "title-is-the-column": "Text\n" + CLEAN,
+    "spaces": CLEAN.replace("id,text,note", "id, text , note"),
+    "trailing-delimiters": CLEAN.replace("note\n", "note,\n").replace(",a\n", ",a,\n"),
+    "trimmed-row": CLEAN.replace('""",\n', '"""\n'),
+}
+
+
+@pytest.fixture
+def states(tmp_path):
+    """Each row's state, or its line and fault."""
+
+    def read(text, column=None):
+        (path := tmp_path / "in.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+        entries = Input(path, EXAMPLES / "questions.json", column).entries()
+        return [f"{e.line}: {e.request}" if isinstance(e.request, KevError) else e.request.state for e in entries]
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_files_as_people_save_them(states, form):
+    assert states(FORMS[form], "text") == TEXTS
+    rows = zip("123", TEXTS, ["a", "", "c"], strict=True)
+    assert states(FORMS[form]) == [{"id": number, "text": text, "note": note} for number, text, note in rows]
+
+
+def test_one_column(states):
+    assert states("Export\ntext\nLate; again\nA; b\n", "text") == ["Late; again", "A; b"]
+    assert states("text\nLate; again\nBroken\n") == [{"text": "Late; again"}, {"text": "Broken"}]
+
+
+def test_the_column_may_be_in_another_case_and_the_first_unnamed(states):
+    assert states(",TEXT\n0,a\n1,b\n", "text") == ["a", "b"]
+    assert states(",text\n0,a\n") == [{"column 1": "0", "text": "a"}]
+
+
+def test_a_column_settles_which_line_is_the_header(states):
+    text = "Exported,Monday\n" + CLEAN
+    assert states(text, "text") == TEXTS
+    with pytest.raises(KevError, match="cannot tell whether line 2 is the header"):
+        states(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "cause"),
+    [
+        (CLEAN, "body", "line 1: The header has no column 'body', only: id, text, note"),
+        (CLEAN, "a", "no column 'a'"),
+        ("id,text,text\n1,a,b\n", "text", "'text' twice"),
+        ("text\nLate, again\nSlow, too\n", None, "cannot tell whether line 2"),
+        ("Export\n\ntext\nLate\n", None, "cannot tell whether line 1"),
+        (CLEAN.encode("utf-16"), None, "not UTF-8"),
+        ("", None, "no header"),
+    ],
+)
+def test_unclear_files_are_refused(states, text, column, cause):
+    with pytest.raises(KevError, match=cause):
+        states(text, column)
+
+
+def test_a_bad_row_costs_only_itself(states):
+    text = b'id,text\n1,"open\n2,fine\n3,a,b\n4,caf\xe9\n5,\nid,text\n6,"last"\n7,' + b"x" * 200_000
+    expected = ["2: A quote is not", "fine", "4: 3 cells", "5: The text is not UTF-8", "6: The column", "7: The row"]
+    found = states(text, "text")
+    assert [state[: len(start)] for state, start in zip(found, expected, strict=False)] == expected
+    assert found[6:] == ["last", "x" * 200_000]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\n=1", "＝1", '"=1', "\rx"])
+def test_a_formula_becomes_text(text):
+    assert safe_cell(text) == "'" + text
+
+
+def test_a_formula_after_another_locales_separator_becomes_text():
+    assert safe_cell("a;=1+1;b\t@c") == "a;'=1+1;b\t'@c"
+
+
+@pytest.mark.parametrize("text", ["-5", "+1.5", "-1,234.50", "-1e-05", "a = b", "Items:\n- one", ""])
+def test_numbers_and_prose_are_left_alone(text):
+    assert safe_cell(text) == text
