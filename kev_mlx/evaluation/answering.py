@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from kev_convert.progress import progress
 from kev_mlx.decision import Doubles
@@ -84,5 +84,5 @@ def probabilities_in(response: Any, questions: Mapping[str, RenderedQuestion]) -
     return found
 
 
-def _is_probability(value: Any) -> bool:
+def _is_probability(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and 0 <= value <= 1

@@ -12,7 +12,7 @@ from kev_mlx.evaluation.metrics import Statistic, Values, number, over_tasks, ov
 from kev_mlx.evaluation.rows import Row, clusters_by_source
 
 RESAMPLES = 1000
-WEIGHTS_AT_ONCE = 2**19
+WEIGHTS_AT_ONCE = 2**20
 RESOLUTION = 5e-5  # responses have four decimals
 FEWEST_GROUPS = 10  # with fewer to draw from, an interval is too narrow to show that a difference is real
 

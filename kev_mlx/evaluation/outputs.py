@@ -44,7 +44,7 @@ class JsonLines:
         self._of_cells = source.sheet is not None
 
     def encode(self, entry: Entry, reply: Reply | KevError) -> bytes:
-        record = {"line": entry.line} | ({"row": entry.echo} if self._of_cells else entry.echo)
+        record: dict[str, Any] = {"line": entry.line} | ({"row": entry.echo} if self._of_cells else entry.echo)
         if isinstance(reply, KevError):
             record["error"] = str(reply)
         else:

@@ -44,7 +44,7 @@ def print_summary(summary: Summary) -> None:
     names = [name for name in main if name != "exp_neg_macro_nll"]
     for by, found in breakdowns(summary).items():
         print_table(
-            (by, "n", *(SHORT_NAMES.get(name, name) for name in names)),
+            (by, "n", *(SHORT_NAMES.get(name, name).replace(" ", "\n") for name in names)),
             (
                 (excerpt(label, 30), f"{part.questions:,}", *(_stacked(part.estimates[name]) for name in names))
                 for label, part in sorted(found.items(), key=lambda item: -item[1].questions)
@@ -129,5 +129,5 @@ def _matched(match: MatchedThreshold | None) -> str:
 def _stacked(estimate: Estimate) -> str:
     if estimate.value is None or estimate.interval is None:
         return figure(estimate.value)
-    low, high = (f"{end:.2f}".removeprefix("0") for end in estimate.interval)
+    low, high = (f"{end:.2f}".removeprefix("0").removesuffix(".00") or "0" for end in estimate.interval)
     return f"{estimate.value:.3f}\n{low}–{high}"

@@ -52,7 +52,7 @@ def coverage_curve(confidence: Doubles, correct: Doubles) -> tuple[Doubles, Doub
     """Each threshold from the highest down, how many rows it accepts, and how many of those are wrong."""
     order = np.argsort(-confidence)
     ends = cuts(confidence[order])
-    return confidence[order][ends], ends + 1.0, (1 - correct[order]).cumsum()[ends]
+    return confidence[order][ends], (ends + 1).astype(np.float64), (1 - correct[order]).cumsum()[ends]
 
 
 def wilson(count: ArrayLike, total: ArrayLike, z: float = TWO_SIDED) -> tuple[Doubles, Doubles]:
