@@ -51,7 +51,7 @@ class ServerProcess:
                 return result
             if ended:
                 raise KevError(f"The server ended or took too long. Its log ends:\n{self.log[-2000:]}")
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     def listening(self) -> Self:
         found = self.wait_until(lambda: re.search(r"Listening on \S+:(\d+)", self.log))

@@ -12,6 +12,8 @@ from pydantic import BaseModel, Field
 import kev_convert
 from kev_convert import RELEASES, Check, CheckpointError, Converted, release_name
 from kev_convert.budget import WORKING_BYTES, gigabytes, has_metal, weight_bytes
+from kev_convert.files import sha256
+from kev_convert.head import HEAD
 from kev_convert.origin import HubId, locate
 from kev_convert.releases import DEMO_FOLDER
 from kev_mlx.errors import KevError
@@ -73,7 +75,11 @@ class Cards(BaseModel):
 class ServedModel:
     name: str
     kev: Kev
-    demo: bool = False
+
+    @cached_property
+    def demo(self) -> bool:
+        """By its head, so that a copy under another name does not pass for Kev."""
+        return self.kev.manifest.provenance.head_sha256 == sha256(DEMO_FOLDER / HEAD)
 
     @cached_property
     def release(self) -> str | None:
@@ -153,10 +159,7 @@ def _public_name(model: str) -> str:
 def load_models(named: dict[str, str], base: Path | None, bits: int | None, settings: Settings) -> list[ServedModel]:
     converted = [kev_convert.resolve(model, base=base, dtype=settings.dtype, bits=bits) for model in named.values()]
     _require_room(converted)
-    served = [
-        ServedModel(name, open_converted(folder, settings), demo=locate(model) == DEMO_FOLDER)
-        for (name, model), folder in zip(named.items(), converted, strict=True)
-    ]
+    served = [ServedModel(name, open_converted(model, settings)) for name, model in zip(named, converted, strict=True)]
     if settings.cache_mb is None:  # each took a share of what was free when it loaded; only the last saw them all
         share = served[-1].kev.engine.cache.capacity // len(served)
         for model in served:

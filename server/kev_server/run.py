@@ -7,11 +7,14 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from threading import Event, Thread
+from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from kev_mlx.engine.thread import schedule
 from kev_mlx.errors import KevError
@@ -34,42 +37,54 @@ FAILED_SECONDS = 1.5  # from the worker's death to the exit, for callers and hea
 def run(config: Config, models: Sequence[str], base: Path | None, bits: int | None, settings: Settings) -> None:
     with _listen(config) as listener:
         named = name_models(models or [default_model()])
-        url = _url(listener)
-        service = Service()
+        url, service = _url(listener), Service()
         metrics = Metrics(service)
-        server = uvicorn.Server(
-            uvicorn.Config(
-                create_app(config, service, metrics),
-                http="h11",  # it limits the size of headers
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            )
-        )
-        http = Thread(target=server.run, args=([listener],), name="http", daemon=True)
         _prepare_process()
+        server = _uvicorn(create_app(config, service, metrics))
+        http = Thread(target=server.run, args=([listener],), name="http", daemon=True)
+        http.start()
         try:
-            http.start()
+            _on_signals(signal.default_int_handler)  # a download or conversion cleans up after itself
             log.info("Listening on %s and loading %s", url, ", ".join(named))
             loaded = load_models(named, base, bits, settings)
+            _on_signals(partial(_drain, service))
             for model in loaded:
                 metrics.count_passes(model)
             service.models = loaded
             _announce(url, loaded)
-            _watch(service, http)
-            raise KevError("The HTTP server stopped by itself.")
-        except KeyboardInterrupt:
+            _watch(service, until=lambda: service.draining or not http.is_alive())
             log.info("Stopping once the requests in hand are answered. Interrupt again to stop at once.")
-            service.draining = server.should_exit = True
-            _watch(service, http)
-        except Exception:
+            server.should_exit = True
+            _watch(service, until=lambda: not http.is_alive())
+        finally:
             server.should_exit = server.force_exit = True
             http.join(FAILED_SECONDS)
-            raise
+
+
+def _uvicorn(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http="h11",  # it limits the size of headers
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    config.load()
+    return uvicorn.Server(config)
+
+
+def _on_signals(handler: Callable[[int, FrameType | None], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _drain(service: Service, number: int, frame: FrameType | None) -> None:
+    service.draining = True
+    _on_signals(lambda number, frame: os._exit(128 + number))
 
 
 def _listen(config: Config) -> socket.socket:
@@ -97,8 +112,6 @@ def _url(listener: socket.socket) -> str:
 def _prepare_process() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     log.setLevel(logging.INFO)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         most = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
@@ -112,11 +125,11 @@ def _announce(url: str, models: Sequence[ServedModel]) -> None:
     log.info("Open that address for the playground, or give it to an SDK as TYPESAFE_BASE_URL.")
 
 
-def _watch(service: Service, http: Thread) -> None:
-    """Wait for the HTTP thread to end. If the worker dies or sticks first, end the process, so that it is restarted."""
+def _watch(service: Service, until: Callable[[], bool]) -> None:
+    """Wait. If the worker dies or sticks meanwhile, end the process, so that it is restarted."""
     echo, ticks = Event(), 0  # ticks and not a clock, which would count a laptop's sleep
     echo.set()
-    while http.is_alive():
+    while not until():
         if echo.is_set():
             echo.clear()
             schedule(echo.set)

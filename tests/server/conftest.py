@@ -5,7 +5,7 @@ import pytest
 
 import kev_convert
 from kev_bench.server_process import ServerProcess
-from tests.server.harness import KEY, PAGE_ORIGIN, RIGGED, client_of
+from tests.server.harness import ANSWER, KEY, PAGE_ORIGIN, RIGGED, TICKET, client_of
 from tests.support import golden
 
 SMALLEST = "qwen2-lora"
@@ -86,3 +86,5 @@ def rigged(_rigged):
     for file in _rigged.rig.iterdir():
         file.unlink()
     _rigged.wait_until(lambda: not _rigged.metric("kev_queue_requests"))
+    with client_of(_rigged) as client:  # a pass may still be running for a caller who left
+        client.post(ANSWER, json=TICKET).raise_for_status()

@@ -25,6 +25,7 @@ def rig(owner, name, before):
 
 def wait_while(name):
     while (RIG / name).exists():
+        (RIG / f"{name}-seen").touch()
         time.sleep(0.01)
 
 

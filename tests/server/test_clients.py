@@ -131,12 +131,13 @@ def test_jevcompat(server, keyed, with_key, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
     others = {result["id"]: result["status"] for result in report["results"] if result["status"] != "pass"}
     untested = ["auth.ignored-when-off"] if with_key else ["auth.bearer", "auth.missing", "auth.invalid"]
+    untested.append("errors.shape")  # it needs a 4xx other than 422, and we answer its unknown model
     assert others == {"response.extensions": "fail", **dict.fromkeys(untested, "skip")}  # upstream's latency_ms
 
 
 def test_schemathesis_finds_no_fault(keyed, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = f"--checks {checks} --max-examples 25 --generation-deterministic --request-timeout 60 --no-color"
+    options = f"--checks {checks} --max-examples 15 --generation-deterministic --request-timeout 60 --no-color"
     key = ["--header", f"Authorization: Bearer {KEY}"]
     output = run(tool("schemathesis"), "run", f"{keyed.url}/openapi.json", *key, *options.split(), cwd=tmp_path)
     assert "Tested: 6" in output

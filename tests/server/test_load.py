@@ -65,6 +65,7 @@ def test_state_that_needs_15_seconds_is_answered_by_the_default_sdk_and_computed
 
         # Passes are held while it is sent, so that they can be counted however slow this machine is.
         (rigged.rig / "hold").touch()
+        rigged.wait_until((rigged.rig / "hold-seen").exists)
         connection, passes = enqueue(rigged, "A ticket."), rigged.metric("kev_batch_tokens_count")
         (rigged.rig / "hold").unlink()
         ticket = json.load(connection.getresponse())

@@ -8,7 +8,7 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.harness import ANSWER, KEY, program
+from tests.server.harness import ANSWER, KEY, client_of, program
 
 MARKUP = '<img src=x onerror=alert(1)> it\'s $(echo "no") `x` \\ 日本 🙂'
 expect.set_options(timeout=30_000)
@@ -153,3 +153,13 @@ def test_narrow_window_in_either_scheme(visit, server, scheme):
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
     red = page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
     assert (red < 64) == (scheme == "dark")
+
+
+def test_demo_says_that_it_is_not_kev(visit, start):
+    server = start("--model", "demo").ready()
+    expect(visit(server).locator("#demo")).to_contain_text("not Kev")
+    with client_of(server) as client:
+        assert all(
+            card["demo"] and "not Kev" in card["description"] for card in client.get("/v1/models").json()["models"]
+        )
+    assert "not Kev" in next(line for line in server.log.splitlines() if "Ready" in line)

@@ -94,11 +94,11 @@ def test_503_while_loading_and_sigterm_drains(start_rigged, tmp_path):
 
 def test_ctrl_c_while_loading_stops_quietly(start_rigged, tmp_path):
     (tmp_path / "loading").touch()
-    server = start_rigged().listening()
+    server = start_rigged()
+    server.wait_until((tmp_path / "loading-seen").exists)
     server.process.send_signal(signal.SIGINT)
-    server.wait_until(lambda: "Stopping" in server.log)
     (tmp_path / "loading").unlink()
-    assert server.process.wait(60) == 0 and "Traceback" not in server.log and "Ready" not in server.log
+    assert server.process.wait(60) == 130 and "Traceback" not in server.log and "Ready" not in server.log
 
 
 def test_dead_worker_is_reported_and_ends_the_process(start_rigged, tmp_path):

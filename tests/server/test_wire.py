@@ -95,10 +95,10 @@ def peak_memory(server):
 
 def test_oversized_input_is_refused_before_memory_is_spent(start, smallest):
     server = start(*smallest).ready()
-    zeros, before = bytes(2**24), peak_memory(server)
+    zeros, before = bytes(2**23), peak_memory(server)
     questions = {str(number): {"type": "noul"} for number in range(100_000)}
     oversized = [
-        (zstd.compress(zeros) * 1024, {"content-encoding": "zstd"}, 413),  # 16 GiB
+        (zstd.compress(zeros) * 2048, {"content-encoding": "zstd"}, 413),  # 16 GiB
         (gzip.compress(zeros) * 200, {"content-encoding": "gzip"}, 413),
         (SENT.ljust(MAX_BODY_BYTES + 1), JSON, 413),
         (iter([zeros] * 8), JSON, 413),

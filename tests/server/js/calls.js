@@ -12,6 +12,7 @@ const questions = {
 const ticket = { state: "A ticket.", questions };
 const png = image(new Uint8Array([0x89, 0x50, 0x4e, 0x47, 0x0d, 0x0a, 0x1a, 0x0a, 0, 0]));
 const errorOf = (call) => call.then(() => "none", (error) => error.constructor.name);
+const damaging = (url, options) => fetch(url, { ...options, body: new Uint8Array([0xff]) });
 
 const client = new TypeSafeClient();
 const impatient = new TypeSafeClient({ baseURL: rigged, retry: { maxRetries: 0 } });
@@ -32,7 +33,7 @@ const report = {
   answers: (await client.systemOne({ state, questions })).answers,
   models: (await client.models.list()).map(({ name }) => name),
   errors: {
-    damaged: await errorOf(client.systemOne(ticket, { headers: { "content-encoding": "gzip" } })),
+    damaged: await errorOf(new TypeSafeClient({ fetch: damaging }).systemOne(ticket)),
     key: await errorOf(new TypeSafeClient({ baseURL: keyed }).systemOne(ticket)),
     origin: await errorOf(client.systemOne(ticket, { headers: { origin: "https://example.com" } })),
     release: await errorOf(client.systemOne({ ...ticket, model: "kev-27b" })),
