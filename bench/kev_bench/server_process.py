@@ -13,6 +13,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any, Self, TypeVar
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from kev_mlx.errors import KevError
 
@@ -72,11 +73,13 @@ class ServerProcess:
         body = None if request is None else json.dumps(request).encode()
         connection.request("GET" if body is None else "POST", path, body, headers)
 
-    def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples that have this name and these labels."""
+    def samples(self) -> list[Sample]:
         connection = self.connect()
         self.send(connection, "/metrics")
         families = text_string_to_metric_families(connection.getresponse().read().decode())
         connection.close()
-        samples = (sample for family in families for sample in family.samples)
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have this name and these labels."""
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())

@@ -18,7 +18,6 @@ from random import Random
 from statistics import median
 from typing import Annotated, Any, NamedTuple
 
-import psutil
 import typer
 
 from kev_bench.server_process import ServerProcess
@@ -28,6 +27,7 @@ from kev_mlx.errors import KevError
 TOLERANCE = 1e-4  # answers have 4 decimals, so this is one step of the last
 MOST_GROWTH = 1.05  # of the last quarter's peak memory over the second's
 DROP_EVERY = 10
+MEMORY_SAMPLES = 100
 REPEATS = 20  # of each request, on average, so a full run has many more states than the cache holds
 WORDS = "order refund late parcel card charged twice broken login please today thanks wrong size café 返品 42"
 UNCOMPARED = ("latency_ms", "output_tokens", "confidence", "score", "spread", "choice", "argmax_stable")  # derived
@@ -113,11 +113,16 @@ def drop(server: ServerProcess, connection: HTTPConnection, call: Call, random: 
     connection.close()
 
 
+def megabytes(server: ServerProcess) -> dict[str, float]:
+    kinds = {s.labels["kind"]: s.value / 1e6 for s in server.samples() if s.name == "kev_memory_bytes"}
+    return kinds | {"outside_mlx": kinds["resident"] - kinds["mlx_active"] - kinds["mlx_pool"]}
+
+
 def under_load(
     server: ServerProcess, calls: list[Call], alone: list[Reply], clients: int, requests: int
-) -> tuple[list[float], list[int]]:
-    """Each answer's distance from the same request alone, and the server's memory after each request."""
-    process, distances, memory = psutil.Process(server.process.pid), [], []
+) -> tuple[list[float], list[dict[str, float]]]:
+    """Each answer's distance from the same request alone, and the server's memory along the way."""
+    distances, memory = [], []
     numbers = iter(range(requests))
 
     def client() -> None:
@@ -131,7 +136,8 @@ def under_load(
                 reply = ask(server, connection, calls[index])
                 distances.append(distance(reply.figures, alone[index].figures))
                 patience = reply.round_trip_ms / 1000
-            memory.append(process.memory_info().rss)
+            if number % max(DROP_EVERY, requests // MEMORY_SAMPLES) == 0:
+                memory.append(megabytes(server))
         connection.close()
 
     with ThreadPoolExecutor(clients) as pool:
@@ -152,7 +158,7 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
         distances, memory = under_load(server, calls, alone, clients, requests)
         seconds = time.perf_counter() - began
         time.sleep(1)  # for the server to notice the last callers who left
-        quarters = [memory[requests * part // 4 : requests * (part + 1) // 4] for part in range(4)]
+        quarters = [memory[len(memory) * part // 4 : len(memory) * (part + 1) // 4] for part in range(4)]
         return {
             "answered": len(distances),
             "dropped": requests - len(distances),
@@ -160,7 +166,9 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
             "requests_per_second": round(requests / seconds, 1),
             "worst_distance": max(distances),
             "queued_at_end": server.metric("kev_queue_requests") + server.metric("kev_queue_tokens"),
-            "peak_mb_by_quarter": [round(max(quarter) / 1e6, 1) for quarter in quarters],
+            "peak_mb_by_quarter": {
+                kind: [round(max(sample[kind] for sample in quarter), 1) for quarter in quarters] for kind in memory[0]
+            },
             "cache_hits": server.metric("kev_cache_hits_total"),
             "requests_per_pass": round(
                 server.metric("kev_batch_requests_sum") / server.metric("kev_batch_requests_count"), 1
@@ -173,7 +181,7 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
 
 
 def faults(report: dict[str, Any]) -> list[str]:
-    _, second, _, last = report["peak_mb_by_quarter"]
+    _, second, _, last = report["peak_mb_by_quarter"]["resident"]
     checks = {
         "An answer differs from the same request alone.": report["worst_distance"] > TOLERANCE,
         "The queue did not end empty.": report["queued_at_end"] > 0,
@@ -187,11 +195,11 @@ def main(
     base: Base = None,
     dtype: Dtype = "float32",
     clients: Annotated[int, typer.Option(min=1)] = 64,
-    requests: Annotated[int, typer.Option(min=10)] = 10_000,
+    requests: Annotated[int, typer.Option(min=100)] = 10_000,
 ) -> None:
     """Soak a real server, and print the figures as JSON. The tolerance is for float32."""
     try:
-        report = soak(["--model", model, f"--dtype={dtype}", *(["--base", base] if base else [])], clients, requests)
+        report = soak(["--model", model, f"--dtype={dtype}", *([f"--base={base}"] if base else [])], clients, requests)
     except KevError as error:
         sys.exit(str(error))
     print(json.dumps(report, indent=2))

@@ -53,7 +53,7 @@ REFUSALS = {
 
 
 def openapi_document(has_key: bool) -> dict[str, Any]:
-    replies = [*(endpoint.response for endpoint in ENDPOINTS), Cards, Health, InvalidRequest, Error]
+    replies = [endpoint.response for endpoint in ENDPOINTS] + [Cards, Health, InvalidRequest, Error]
     types: list[tuple[type[BaseModel], JsonSchemaMode]] = [(endpoint.request, "validation") for endpoint in ENDPOINTS]
     types += [(reply, "serialization") for reply in replies]
     _, schemas = models_json_schema(types, ref_template=SCHEMAS + "{model}")
