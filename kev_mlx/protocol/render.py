@@ -1,12 +1,14 @@
 """JSON values and questions as the text that the model reads. Any deviation changes answers without an error."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from io import StringIO
 from typing import Any, NamedTuple
 
 from kev_mlx.errors import Problem, RequestError
 from kev_mlx.protocol.request import Choice, Noul, Question
 
 MAX_DEPTH = 32
+MAX_CHARACTERS = 2**23  # of an array or object; indentation can make its text 30 times its JSON
 Location = tuple[str | int, ...]
 
 
@@ -28,14 +30,23 @@ def render(value: Any, location: Location, depth: int = 0) -> str:
         raise RequestError(Problem(location, f"Kev reads text and JSON values, not {type(value).__name__} objects"))
     if depth == MAX_DEPTH:
         raise RequestError(Problem(location, f"Nested deeper than the limit of {MAX_DEPTH} levels"))
-    indent = "  " * depth
-    if not isinstance(value, Mapping):
-        return "\n".join([indent + "- " + render(item, location, depth + 1).lstrip() for item in value])
-    lines = []
-    for key, item in value.items():
-        separator = ":\n" if isinstance(item, Mapping | list | tuple) else ": "
-        lines.append(f"{indent}{key}{separator}" + render(item, location, depth + 1))
-    return "\n".join(lines)
+    text, indent = StringIO(newline=""), "  " * depth
+    for entry in _entries(value, location, depth + 1):
+        text.write(("\n" if text.tell() else "") + indent + entry)
+        if text.tell() > MAX_CHARACTERS:
+            message = f"Written out as text, this is over the limit of {MAX_CHARACTERS:,} characters"
+            raise RequestError(Problem(location, message, "too_long"))
+    return text.getvalue()
+
+
+def _entries(value: Mapping[Any, Any] | Sequence[Any], location: Location, depth: int) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            separator = ":\n" if isinstance(item, Mapping | list | tuple) else ": "
+            yield f"{key}{separator}" + render(item, location, depth)
+    else:
+        for item in value:
+            yield "- " + render(item, location, depth).lstrip()
 
 
 def render_question(name: str, question: Question) -> RenderedQuestion:

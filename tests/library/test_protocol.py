@@ -43,6 +43,7 @@ def single_pass_cases(name):
         ("[[], {}]", "- \n- "),
         ('["x", ["y", ["z"]]]', "- x\n- - y\n  - - z"),
         ('[" x"]', "- x"),
+        ('["a\\r\\nb\\r"]', "- a\r\nb\r"),
         ("[-0, 1E2, 1e16, 0.00001, true, NaN]", "- 0\n- 100.0\n- 1e+16\n- 1e-05\n- True\n- nan"),
     ],
 )
@@ -111,6 +112,7 @@ def test_the_sdks_question_objects_read_as_their_dicts():
         ("SECRET\ud800", NOUL, "state: The text holds a lone surrogate"),
         ("SECRET", {"q": {"type": "noul", "instructions": "\ud800"}}, "questions.q: The text holds a lone surrogate"),
         ({"a": b"SECRET"}, NOUL, "state: Kev reads text and JSON values, not bytes"),
+        (json.loads("[" * 32 + "0," * 200_000 + "0" + "]" * 32), NOUL, "state: .* 8,388,608 characters"),
         (json.loads("[" * 33 + "]" * 33), NOUL, "state: Nested deeper than the limit of 32"),
     ],
     ids=lambda value: "",
