@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.convert.support import Copy
@@ -9,6 +11,14 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KEV_MLX_HOME", str(tmp_path / "home"))
     monkeypatch.setattr("kev_convert.hub.open_repository", lambda hub: pytest.fail(f"asked the Hub for {hub}"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def shared_bytecode(tmp_path_factory, monkeypatch):
+    """Where bytecode is not kept, every child process would spend seconds compiling its imports."""
+    if sys.dont_write_bytecode:
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
 
 
 @pytest.fixture

@@ -136,7 +136,8 @@ def test_a_kill_while_replacing_a_stale_conversion_leaves_none(lora, home, tmp_p
 
 
 def test_a_write_that_runs_out_of_room_leaves_nothing(lora, tmp_path):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
+    limit = "import resource, sys; sys.dont_write_bytecode = True\n"
+    limit += "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
     result = run("convert", lora.folder, "--base", lora.base, "--out", tmp_path / "out", setup=limit)
     assert result.returncode == 1
     assert "nothing was saved" in result.stderr
