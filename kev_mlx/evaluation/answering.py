@@ -1,6 +1,6 @@
 """What the commands need from a model or a server, and rows from its replies."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from kev_mlx.protocol.request import Request
 
 class Reply(NamedTuple):
     response: dict[str, Any]  # as on the wire
-    logits: dict[str, Doubles] | None = None  # [orders, options] at temperature 1; a server gives none
+    logits: Callable[[], dict[str, Doubles]] | None = None  # [orders, options] at temperature 1; a server gives none
 
 
 class Answerer(Protocol):
@@ -62,7 +62,7 @@ def rows_from_reply(record: Record, reply: Reply, temperature: float = 1.0) -> l
     if reply.logits is None:
         rows = rows_from_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
     else:
-        rows = rows_from_logits(record, reply.logits, temperature)
+        rows = rows_from_logits(record, reply.logits(), temperature)
     given = (reply.response["answers"][row.question].get("confidence") for row in rows)
     return [replace(row, api_confidence=c) if _is_probability(c) else row for row, c in zip(rows, given, strict=True)]
 

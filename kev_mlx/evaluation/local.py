@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from kev_mlx.decision import Decision
@@ -11,6 +12,7 @@ from kev_mlx.errors import KevError, ModelError, RequestError
 from kev_mlx.evaluation.answering import Reply
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.request import Request
+from kev_mlx.protocol.response import answer
 
 # A group is queued at once, so that it fills many passes, and the next is queued before it ends.
 GROUP_REQUESTS = 512
@@ -76,4 +78,11 @@ class LocalModel:
         if isinstance(error, ModelError) and not self._kev.engine.failure:
             return error
         outcome = future.result()
-        return Reply(item.response(outcome).model_dump(), item.logits(outcome))
+        # Not the whole response: counting its output tokens would cost more than reading and writing the row.
+        answers = {
+            name: answer(item.questions[name], p).model_dump() for name, p in item.probabilities(outcome).items()
+        }
+        response: dict[str, Any] = {"answers": answers, "usage": {"input_tokens": item.prompt.tokens}}
+        if item.prompt.state_tokens_sent > len(item.prompt.state):
+            response["truncated"] = True
+        return Reply(response, partial(item.logits, outcome))
