@@ -13,6 +13,7 @@ import numpy as np
 import kev_convert
 from kev_convert import Converted, Geometry
 from kev_kernels.choice import choose_route
+from kev_kernels.device import on_gpu
 from kev_kernels.route import Route
 from kev_kernels.shapes import mixer_shapes
 from kev_kernels.tree import Segment
@@ -77,13 +78,13 @@ def start_engine(
     backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route, settings: Settings
 ) -> Engine:
     """Call this on the MLX thread."""
-    mx.set_cache_limit(0)  # pooling the warm-up's buffers would add hundreds of megabytes to the peak of loading
+    mx.set_cache_limit(BUFFER_POOL_BYTES)
     if working_set := mx.device_info().get("max_recommended_working_set_size"):
         mx.set_wired_limit(int(working_set))  # or macOS may page the weights out between requests
     runner = Runner(backbone, PointerHead.from_weights(head), dtype, route)
     mx.eval(backbone.parameters(), runner.head.parameters())
-    _warm_up(runner)
-    mx.set_cache_limit(BUFFER_POOL_BYTES)
+    if on_gpu():  # the CPU has no kernels to build
+        _warm_up(runner)
     # A third of what the loaded models leave; passes and other programs need the rest.
     spare = min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - mx.get_active_memory()) // 3)
     capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)

@@ -36,12 +36,13 @@ def test_every_matmul_has_16_bit_operands_and_all_else_is_fp32(name, dtype, bits
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)
 @pytest.mark.parametrize(("dtype", "bits", "tolerance"), [("float32", None, 1e-4), ("float16", 8, 0.01)])
 def test_the_lines_that_only_a_gpu_runs_give_the_same_answers(name, dtype, bits, tolerance, monkeypatch):
-    """Compiled chains, MLX's own 16-bit and quantized matmuls and causal masks, forced on whatever this device is."""
+    """The warm-up, compiled chains and MLX's own 16-bit and quantized matmuls, forced on whatever this device is."""
     requests = [TICKET | {"state": "7" * 40}, TICKET, TICKET | {"state": "7" * 45}]
-    plain, forced = (golden.load(name, dtype=dtype, bits=bits) for _ in range(2))
+    plain = golden.load(name, dtype=dtype, bits=bits)
     expected = [golden.probabilities(plain, request)[0] for request in requests]
-    for module in ("kev_kernels.device", "kev_mlx.models.linear"):
+    for module in ("kev_kernels.device", "kev_mlx.models.linear", "kev_mlx.loading"):
         monkeypatch.setattr(f"{module}.on_gpu", lambda: True)
+    forced = golden.load(name, dtype=dtype, bits=bits)
     found = [golden.probabilities(forced, request)[0] for request in requests]
     np.testing.assert_allclose(found, expected, atol=tolerance)
 
