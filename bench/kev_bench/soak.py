@@ -181,7 +181,9 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
 
 
 def faults(report: dict[str, Any]) -> list[str]:
-    _, second, _, last = report["peak_mb_by_quarter"]["resident"]
+    # MLX's pool of freed buffers is left out: it creeps up to its own cap, and would hide a leak of its size.
+    memory = report["peak_mb_by_quarter"]
+    second, last = (memory["outside_mlx"][quarter] + memory["mlx_peak"][quarter] for quarter in (1, 3))
     checks = {
         "An answer differs from the same request alone.": report["worst_distance"] > TOLERANCE,
         "The queue did not end empty.": report["queued_at_end"] > 0,

@@ -101,4 +101,7 @@ def test_short_soak(smallest):
     assert report["worst_distance"] <= soak.TOLERANCE and report["requests_per_pass"] > 1
     assert set(report["statuses"]) == {"200", "499"}
     spoilt = {"worst_distance": soak.distance({"p": 0.5}, {"p": 0.5002}), "queued_at_end": 1}
-    assert len(soak.faults(spoilt | {"peak_mb_by_quarter": {"resident": [100, 110, 120, 130]}})) == 3
+    assert (
+        len(soak.faults(spoilt | {"peak_mb_by_quarter": {"outside_mlx": [100, 110, 120, 130], "mlx_peak": [40] * 4}}))
+        == 3
+    )
