@@ -97,7 +97,9 @@ def _has_one_of(lesson: Lesson, options: dict[str, str | None]) -> bool:
 def _add(lesson: Lesson, options: dict[str, str | None], random: Random) -> Lesson:
     name, description = random.choice(list(options.items()))
     question, text = lesson.question, f"{name}: {description}" if description else name
-    return Lesson(question._replace(keys=[*question.keys, name], options=[*question.options, text]), [*lesson.target, 0])
+    return Lesson(
+        question._replace(keys=[*question.keys, name], options=[*question.options, text]), [*lesson.target, 0]
+    )
 
 
 def _without_answer(lesson: Lesson, none: str) -> Lesson:

@@ -69,7 +69,7 @@ class Report:
     def __str__(self) -> str:
         note = "fitted on the held-out records"
         if self.temperature != self.fitted_temperature:
-            note = f"as before: with under {FEWEST_ERRORS} wrong answers, the fit of {self.fitted_temperature:.2f} is unsafe"
+            note = f"as before: under {FEWEST_ERRORS} wrong answers cannot justify {self.fitted_temperature:.2f}"
         tables = ["\n".join(change.lines()) for change in self.changes]
         return "\n\n".join([*tables, f"Temperature {self.temperature:.2f}, {note}."])
 

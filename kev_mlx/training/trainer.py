@@ -63,7 +63,9 @@ class Trainer:
         if gradients is None and self.dtype == mx.float16:
             loss, gradients = self.gradients(batches, mx.float32)
         if gradients is None:
-            raise KevError(f"The loss or its gradient is not finite at step {number + 1}. Start again with a lower --lr.")
+            raise KevError(
+                f"The loss or its gradient is not finite at step {number + 1}. Start again with a lower --lr."
+            )
         share, beta1 = one_cycle(number, self.steps)
         for part, optimizer in self._optimizers.items():
             optimizer.learning_rate, optimizer.betas = share * self._rates[part], [beta1, 0.999]
