@@ -1,10 +1,12 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-import kev_mlx  # noqa: F401  (before MLX, for its BLAS)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the test workers already fill the cores
+import_module("kev_mlx")  # before MLX, for its BLAS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

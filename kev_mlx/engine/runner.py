@@ -29,6 +29,8 @@ class Runner:
             hidden, prefixes = self.backbone(Tree(segments), mx.float32 if wide else self.dtype, self.route)
             new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
             finite = [_all_finite(*arrays) for arrays in new]
+            if not len(hidden):  # a chunk of a state: launch nothing on no rows
+                hidden = mx.array(np.empty(hidden.shape, np.float32))
             mx.eval(hidden, new, finite)
         except RuntimeError as error:
             if any(words in str(error) for words in OUT_OF_MEMORY):
@@ -40,9 +42,8 @@ class Runner:
         return readouts, prefixes
 
     def logits(self, readouts: Floats, option_counts: Sequence[int]) -> list[Floats]:
-        """A few rows, already on the host, so the CPU answers sooner than another trip to the GPU."""
-        with mx.stream(mx.cpu):
-            logits = np.array(self.head(mx.array(readouts), option_counts))
+        """Apart from `run`, because a long question's read-outs come from several passes."""
+        logits = np.array(self.head(mx.array(readouts), option_counts))
         return np.split(logits, np.cumsum(option_counts[:-1], dtype=int))
 
     def release_memory(self) -> None:
