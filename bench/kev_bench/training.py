@@ -30,7 +30,7 @@ from kev_mlx.training.network import Network, option_counts
 from kev_mlx.training.recipe import Recipe
 from kev_mlx.training.trainer import Trainer
 
-UNCHANGED = Recipe(p_none=0, p_none_distract=0, p_distract=0, shuffle_options=False)
+UNCHANGED = Recipe.parse(p_none=0, p_none_distract=0, p_distract=0, shuffle_options=False)
 MATRICES_PER_TOKEN = 5  # that mlx-lm's DeltaNet loop keeps for its backward pass
 
 
@@ -116,7 +116,7 @@ def _time(
     """Each step is all of `examples`. The first is not timed."""
     settings = {"batch": batch, "accum": len(examples), "epochs": 1 + repeats, "dtype": subject.manifest.dtype}
     recipe = UNCHANGED.model_copy(update=settings)
-    mx.eval(network.parameters())
+    mx.eval(network)
     gc.collect()
     mx.clear_cache()
     mx.reset_peak_memory()

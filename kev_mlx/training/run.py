@@ -100,13 +100,15 @@ def _take_steps(trainer: Trainer, file: ResumeFile, identity: dict[str, Any]) ->
                 if time.monotonic() - saved_at >= SAVE_SECONDS:
                     file.save(last, identity)
                     saved_at = time.monotonic()
+    except KeyboardInterrupt:
+        if last.history:
+            say(f"Stopping after step {len(last.history):,}. Repeat the command with --resume to continue.")
+        raise
     except RuntimeError as error:
         if any(words in str(error) for words in OUT_OF_MEMORY):
-            raise KevError("Memory ran out. Close other programs and add --checkpointing, or use --bits 8.") from None
+            raise KevError("Memory ran out. Close other programs, and try --checkpointing or --bits 8.") from None
         raise
     finally:
         if last.history:
             file.save(last, identity)
-            if len(last.history) < trainer.steps:
-                say(f"Stopped after step {len(last.history):,}. Repeat the command with --resume to continue.")
     return last.history

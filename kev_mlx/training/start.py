@@ -13,8 +13,10 @@ from mlx.utils import tree_unflatten
 from kev_convert import Adapter, ArrayWeights, Head, Precision, open_base, open_checkpoint, write_release
 from kev_convert.adapter import ADAPTER_WEIGHTS
 from kev_convert.backbone import EMBEDDING
+from kev_convert.files import say
 from kev_convert.head import HEAD
 from kev_convert.precision import to_mlx
+from kev_convert.releases import DEMO_FOLDER
 from kev_kernels.device import on_gpu
 from kev_kernels.tree import Indices
 from kev_mlx.errors import KevError
@@ -26,7 +28,7 @@ from kev_mlx.training.recipe import FINE_TUNING, Recipe, flag
 
 class TrainedEmbedding(nn.Embedding):
     def __call__(self, tokens: Indices) -> mx.array:
-        return super().__call__(mx.array(tokens))
+        return self.weight[mx.array(tokens)]
 
 
 class Start:
@@ -43,6 +45,8 @@ class Start:
             self.tokenizer = self.source.tokenizer()
         else:
             raise KevError("Give --init-from MODEL to fine-tune a checkpoint, or --base to start afresh.")
+        if self.source.origin.folder == DEMO_FOLDER:
+            say("The demo model is a toy, not Kev, and so is what is trained from it.")
         self.geometry = self.source.geometry
         self.temperature = self.parent.head.temperature if self.parent else 1.0
 
