@@ -1,7 +1,6 @@
 """From a model's name to a warm engine."""
 
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,8 @@ import numpy as np
 
 import kev_convert
 from kev_convert import Converted, Geometry
+from kev_convert.files import say
+from kev_convert.releases import NOT_KEV
 from kev_kernels.choice import choose_route
 from kev_kernels.device import on_gpu
 from kev_kernels.route import Route
@@ -45,6 +46,8 @@ def load(
     chosen = Settings.from_environment(**settings)
     name = str(model) if model is not None else default_model()
     converted = kev_convert.resolve(name, base=Path(base) if base else None, dtype=chosen.dtype, bits=bits)
+    if converted.manifest.is_demo:
+        say(NOT_KEV)
     return open_converted(converted, chosen, route)
 
 
@@ -52,7 +55,7 @@ def default_model() -> str:
     if name := os.environ.get("KEV_MODEL"):
         return name
     name = kev_convert.default_model()
-    print(f"No model was named, so using {name}. `kev-mlx models` lists the others.", file=sys.stderr)
+    say(f"No model was named, so using {name}. `kev-mlx models` lists the others.")
     return name
 
 
@@ -78,9 +81,7 @@ def start_engine(
     backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route, settings: Settings
 ) -> Engine:
     """Call this on the MLX thread."""
-    mx.set_cache_limit(BUFFER_POOL_BYTES)
-    if working_set := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(int(working_set))  # or macOS may page the weights out between requests
+    limit_memory()
     runner = Runner(backbone, PointerHead.from_weights(head), dtype, route)
     mx.eval(backbone.parameters(), runner.head.parameters())
     if on_gpu():  # the CPU has no kernels to build
@@ -89,6 +90,12 @@ def start_engine(
     spare = min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - mx.get_active_memory()) // 3)
     capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)
     return Engine(runner, PrefixCache(capacity, settings.cache_states), settings)
+
+
+def limit_memory() -> None:
+    mx.set_cache_limit(BUFFER_POOL_BYTES)
+    if working_set := mx.device_info().get("max_recommended_working_set_size"):
+        mx.set_wired_limit(int(working_set))  # or macOS may page the weights out between requests
 
 
 def _warm_up(runner: Runner) -> None:

@@ -17,11 +17,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from kev_convert import ArrayWeights, DeltaGeometry, Geometry, Head, RandomModel, write_release
 from kev_convert.files import require_vacant
+from kev_convert.releases import DEMO_BASE
 from kev_mlx.protocol.encoder import DELIMITERS
 from kev_mlx.training.augment import NONE_OPTIONS
 from kev_mlx.training.run import train
 
-BASE = "none: a toy trained from random weights, not Kev"
 # From random weights, whole tickets teach nothing for hundreds of steps. Single sentences first find the telling words.
 STAGES = {
     "drills": (make_drill, 9_600, {"lr": 4e-3, "batch": 24, "p_none": 0, "p_none_distract": 0, "p_distract": 0}),
@@ -71,7 +71,7 @@ def write_untrained(folder: Path, tokenizer: Tokenizer) -> None:
     weights["embed_tokens.weight"][-len(DELIMITERS) :] /= 4
     weights["layers.0.linear_attn.dt_bias"][:] = 0, -3  # one head soon forgets, and one remembers
     head = {name: tensor[:HEAD_DIM] for name, tensor in random.head_tensors.items()}
-    write_release(folder, Head(head, BASE), tokenizer, ArrayWeights(geometry, weights))
+    write_release(folder, Head(head, DEMO_BASE), tokenizer, ArrayWeights(geometry, weights))
 
 
 def main(out: Path) -> None:

@@ -9,6 +9,7 @@ from kev_convert.files import damaged, read_json, write_json
 from kev_convert.head import checked_temperature
 from kev_convert.origin import MANIFEST
 from kev_convert.precision import GROUP_SIZE, Precision
+from kev_convert.releases import DEMO_BASE
 
 FORMAT_VERSION = 1
 
@@ -55,6 +56,10 @@ class Manifest:
     @property
     def precision(self) -> Precision:
         return Precision(self.dtype, self.bits)
+
+    @property
+    def is_demo(self) -> bool:
+        return self.base == DEMO_BASE
 
 
 def read_manifest(folder: Path) -> Manifest:

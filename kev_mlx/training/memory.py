@@ -8,18 +8,11 @@ import mlx.core as mx
 from kev_convert import Geometry, Precision, usable_memory
 from kev_convert.budget import gigabytes, weight_bytes
 from kev_mlx.errors import KevError
-from kev_mlx.loading import BUFFER_POOL_BYTES
 from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.training.adapters import projections
 from kev_mlx.training.recipe import Recipe
 
 COPIES = 7  # of what is trained: itself and Adam's two moments, before and after a step, and its gradient
-
-
-def limit_memory() -> None:
-    mx.set_cache_limit(BUFFER_POOL_BYTES)
-    if working_set := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(int(working_set))
 
 
 def pass_bytes(geometry: Geometry, prompts: Sequence[Prompt], recompute: bool) -> int:

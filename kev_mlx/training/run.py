@@ -15,9 +15,10 @@ from kev_mlx.engine.runner import OUT_OF_MEMORY
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.metrics import headline_only
 from kev_mlx.evaluation.rows import Row
+from kev_mlx.loading import limit_memory
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.training.data import as_example, encode, hold_out, read_records, unseen
-from kev_mlx.training.memory import limit_memory, require_memory
+from kev_mlx.training.memory import require_memory
 from kev_mlx.training.progress import show_progress
 from kev_mlx.training.report import Report, answer, choose_temperature, compare
 from kev_mlx.training.resume import ResumeFile, Snapshot, claim, identify

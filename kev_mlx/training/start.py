@@ -16,7 +16,7 @@ from kev_convert.backbone import EMBEDDING
 from kev_convert.files import say
 from kev_convert.head import HEAD
 from kev_convert.precision import to_mlx
-from kev_convert.releases import DEMO_FOLDER
+from kev_convert.releases import DEMO_BASE, NOT_KEV
 from kev_kernels.device import on_gpu
 from kev_kernels.tree import Indices
 from kev_mlx.errors import KevError
@@ -45,8 +45,8 @@ class Start:
             self.tokenizer = self.source.tokenizer()
         else:
             raise KevError("Give --init-from MODEL to fine-tune a checkpoint, or --base to start afresh.")
-        if self.source.origin.folder == DEMO_FOLDER:
-            say("The demo model is a toy, not Kev, and so is what is trained from it.")
+        if self.parent and self.parent.head.base == DEMO_BASE:
+            say(NOT_KEV)
         self.geometry = self.source.geometry
         self.temperature = self.parent.head.temperature if self.parent else 1.0
 

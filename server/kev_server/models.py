@@ -12,10 +12,8 @@ from pydantic import BaseModel, Field
 import kev_convert
 from kev_convert import RELEASES, Check, CheckpointError, Converted, release_name
 from kev_convert.budget import WORKING_BYTES, gigabytes, has_metal, weight_bytes
-from kev_convert.files import sha256
-from kev_convert.head import HEAD
 from kev_convert.origin import HubId, locate
-from kev_convert.releases import DEMO_FOLDER
+from kev_convert.releases import NOT_KEV
 from kev_mlx.errors import KevError
 from kev_mlx.kev import Kev
 from kev_mlx.loading import open_converted
@@ -23,7 +21,6 @@ from kev_mlx.protocol.encoder import MAX_STATE_TOKENS
 from kev_mlx.settings import Settings
 
 ALIASES = ("kev-latest", "jev-latest")  # of the default model
-NOT_KEV = "The demo model is not Kev: it is a toy for trying the interface, and its answers should not be relied on."
 
 
 class CacheCard(BaseModel):
@@ -77,11 +74,6 @@ class ServedModel:
     kev: Kev
 
     @cached_property
-    def demo(self) -> bool:
-        """By its head, so that a copy under another name does not pass for Kev."""
-        return self.kev.manifest.provenance.head_sha256 == sha256(DEMO_FOLDER / HEAD)
-
-    @cached_property
     def release(self) -> str | None:
         """The Kev release that this is, by its name or by what it was converted from."""
         manifest = self.kev.manifest
@@ -106,7 +98,7 @@ class ServedModel:
         description = f"Kev pointer head on {self.base}, serving {self.name} at temperature {kev.temperature:.2f}"
         return Card(
             name=name,
-            description=NOT_KEV if self.demo else description,
+            description=NOT_KEV if manifest.is_demo else description,
             release_date=manifest.release_date,
             run=self.name,
             base=self.base,
@@ -129,7 +121,7 @@ class ServedModel:
             check=manifest.check,
             orders=settings.orders,
             date_facts=settings.date_facts,
-            demo=self.demo,
+            demo=manifest.is_demo,
         )
 
 

@@ -16,6 +16,7 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
+from kev_convert.releases import NOT_KEV
 from kev_mlx.engine.thread import schedule
 from kev_mlx.errors import KevError
 from kev_mlx.loading import default_model
@@ -23,7 +24,7 @@ from kev_mlx.settings import Settings
 from kev_server.app import create_app
 from kev_server.config import Config
 from kev_server.metrics import Metrics
-from kev_server.models import NOT_KEV, ServedModel, load_models, name_models
+from kev_server.models import ServedModel, load_models, name_models
 from kev_server.observing import log
 from kev_server.service import Service
 
@@ -120,7 +121,7 @@ def _prepare_process() -> None:
 
 def _announce(url: str, models: Sequence[ServedModel]) -> None:
     served = ", ".join(f"{model.name} ({model.kev.manifest.precision})" for model in models)
-    warning = f" {NOT_KEV}" if any(model.demo for model in models) else ""
+    warning = f" {NOT_KEV}" if any(model.kev.manifest.is_demo for model in models) else ""
     log.info("Ready on %s with %s.%s", url, served, warning)
     log.info("Open that address for the playground, or give it to an SDK as TYPESAFE_BASE_URL.")
 

@@ -22,7 +22,7 @@ def demo():
 
 def test_it_is_small_and_says_that_it_is_not_kev(demo):
     assert sum(path.stat().st_size for path in DEMO_FOLDER.iterdir()) < 4 * 10**6
-    assert "not Kev" in demo.manifest.base
+    assert demo.manifest.is_demo
 
 
 def test_it_answers_the_readmes_example(demo):
@@ -66,3 +66,8 @@ def test_the_generator_writes_labelled_data(tmp_path):
         "noul",
         "score",
     }
+
+
+def test_loading_it_says_that_it_is_not_kev(capsys):
+    kev_mlx.load("demo")
+    assert "not Kev" in capsys.readouterr().err
