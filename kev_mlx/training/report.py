@@ -51,9 +51,10 @@ class Change:
         named[1:1] = [(f"  {printable(source)}", change) for source, change in self.accuracy_by_source.items()]
         for name, change in named:
             low, high = change.interval
+            doubt = "  within noise" if low <= 0 <= high else "  too little to tell"
             yield (
                 f"  {name:24}{change.reference:8.3f}{change.candidate:8.3f}{change.difference:+8.3f}"
-                f"  {low:+.3f} to {high:+.3f}{'  within noise' if change.noise else ''}"
+                f"  {low:+.3f} to {high:+.3f}{doubt if change.noise else ''}"
             )
         yield f"  {self.verdict}"
 
