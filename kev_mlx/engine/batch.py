@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from kev_mlx.settings import Settings
 
 MOST_SNAPSHOTS = 8  # in one pass, for the cache's sake alone
 WORTH_SHARING = 32  # tokens in common with another state that earn a snapshot
+
+
+class Snapshot(NamedTuple):
+    """A place in this pass that the cache should hold."""
+
+    point: Point
+    state_length: int
+    shared: bool
 
 
 @dataclass
@@ -32,7 +41,7 @@ class Batch:
     segments: list[Segment] = field(default_factory=list)
     shares: list[Share] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)  # to continue from, besides the cache's
-    _snapshots: dict[Point, int] = field(default_factory=dict)  # for the cache, each with its state's length
+    _snapshots: list[Snapshot] = field(default_factory=list)
 
     @property
     def room(self) -> int:
@@ -68,21 +77,18 @@ class Batch:
                 job.outcome.cached_tokens += reused
                 self.cache.record_hit(share.start)
             job.progress = Progress(Point(state.key, result(state.node)), branch, offset, result(branch_node))
-        for point, state_length in self._snapshots.items():
+        for point, state_length, shared in self._snapshots:
             if prefix := result(point.node):
-                self.cache.store(point.key, prefix, state_length)
+                self.cache.store(point.key, prefix, state_length, shared)
 
     def _add_state(self, job: Job, point: Point) -> Point:
         state, settings = job.prompt.state, self.settings
         if point.key == job.key:
             return point
         cacheable = self.cache.enabled and settings.cache_min_tokens <= len(state) <= settings.cache_max_tokens
-        cuts = {len(state)}
-        if cacheable:
-            cuts.add(self._shared_length(job, point))
-            if len(state) >= GROWING_STATE:
-                cuts.add(len(state) - UNSETTLED_TOKENS)
-        for cut in sorted(cuts):
+        shared = self._shared_length(job, point) if cacheable else 0
+        settled = len(state) - UNSETTLED_TOKENS if cacheable and len(state) >= GROWING_STATE else 0
+        for cut in sorted({shared, settled, len(state)}):
             stop = min(cut, point.length + self.room)
             if stop > point.length:
                 segment = self._append(Segment(state[point.length : stop], point.node))
@@ -90,7 +96,7 @@ class Batch:
                 self.points.append(point)
                 if cacheable and len(self._snapshots) < MOST_SNAPSHOTS:
                     segment.keep = True
-                    self._snapshots[point] = len(state)
+                    self._snapshots.append(Snapshot(point, len(state), stop == shared))
         return point
 
     def _add_branches(self, share: Share) -> None:

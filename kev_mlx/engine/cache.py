@@ -16,7 +16,8 @@ ENTRIES_PER_STATE = 2  # the usual number: one at the end, one just before it
 UNSETTLED_TOKENS = 8
 GROWING_STATE = 128
 SHORT = 2  # a state cannot evict one more than this many times as long...
-IDLE_SECONDS = 600  # ...until that one has gone unused for this long
+IDLE_SECONDS = 600  # ...until that one has gone unused for this long,
+PROTECTED_SHARE = 0.75  # or as far as such long ones take more of the cache than this
 
 
 @dataclass(eq=False)
@@ -50,14 +51,16 @@ class PrefixCache:
             entry.used, entry.hits = self._clock(), entry.hits + 1
             self._entries[point.key] = entry
 
-    def store(self, key: bytes, prefix: Prefix, state_length: int) -> None:
+    def store(self, key: bytes, prefix: Prefix, state_length: int, shared: bool = False) -> None:
+        """`shared` means that two states have this prefix in common, which counts as its first use."""
         if key in self._entries:
             return
         now = self._clock()
-        new = Entry(Point(key, prefix), prefix, state_length, now)
+        new = Entry(Point(key, prefix), prefix, state_length, now, hits=shared)
         spare = self._spare_ancestors(key)
         others = [entry for entry in reversed(self._entries.values()) if entry not in spare]
-        protected = {e for e in others if e.state_length > SHORT * state_length and now - e.used < IDLE_SECONDS}
+        longer = (e for e in others if e.state_length > SHORT * state_length and now - e.used < IDLE_SECONDS)
+        protected, _ = self._fit(longer, PROTECTED_SHARE)
         kept, nbytes = self._fit([*protected, new, *(entry for entry in others if entry not in protected)])
         if new in kept:
             self._entries = {entry.point.key: entry for entry in (*self._entries.values(), new) if entry in kept}
@@ -73,14 +76,14 @@ class PrefixCache:
         candidates.sort(key=lambda entry: (entry.hits, entry.used), reverse=True)
         return candidates[SNAPSHOTS_PER_STATE - 2 :]
 
-    def _fit(self, entries: Iterable[Entry]) -> tuple[set[Entry], int]:
-        """As many of the entries as there is room for, in the order given, and their bytes."""
+    def _fit(self, entries: Iterable[Entry], share: float = 1.0) -> tuple[set[Entry], int]:
+        """As many of the entries as a share of the cache has room for, in the order given, and their bytes."""
         kept: set[Entry] = set()
         blocks: set[Block] = set()
         total = 0
         for entry in entries:
             cost = entry.prefix.own_nbytes + sum([block.nbytes for block in entry.prefix.blocks if block not in blocks])
-            if total + cost <= self.capacity and len(kept) < self.states * ENTRIES_PER_STATE:
+            if total + cost <= share * self.capacity and len(kept) < share * self.states * ENTRIES_PER_STATE:
                 kept.add(entry)
                 blocks.update(entry.prefix.blocks)
                 total += cost

@@ -23,23 +23,25 @@ class Scheduler:
         self._oldest_turn = True
 
     def add(self, job: Job) -> None:
-        fits = job.prompt.tokens <= self._settings.pass_tokens
-        if not fits:
-            batch = Batch(self._cache, self._settings)
-            fits = job.rows_left(batch.best_start(job)) <= batch.room
-        (self._short if fits else self._long).append(job)
+        (self._short if self._fits_one_pass(job) else self._long).append(job)
 
     def jobs(self) -> list[Job]:
         return [*self._short, *self._long]
 
     def next_batch(self) -> Batch | None:
         """Jobs stay queued until their future is done, whether answered, failed or cancelled."""
-        short, long = _first_waiting(self._short, 1), _first_waiting(self._long, LONG_WINDOW)
+        while (short := _first_waiting(self._short, 1)) and not self._fits_one_pass(short[0]):
+            self._long.append(self._short.popleft())  # its prefix was evicted while it waited
+        long = _first_waiting(self._long, LONG_WINDOW)
         if short and (self._short_turn or not long):
             self._short_turn = False
             return self._short_batch()
         self._short_turn = True
         return self._long_batch(long) if long else None
+
+    def _fits_one_pass(self, job: Job) -> bool:
+        batch = Batch(self._cache, self._settings)
+        return job.prompt.tokens <= batch.room or job.rows_left(batch.best_start(job)) <= batch.room
 
     def _short_batch(self) -> Batch:
         batch = Batch(self._cache, self._settings)

@@ -35,7 +35,11 @@ def gated_delta(
 
     output, matrices = _recur(tree, q, k, v.reshape(rows, -1, value_dim), log_decay, beta, past)
     output = silu_gated(mx.fast.rms_norm(output, weights.norm, weights.eps).reshape(rows, -1), inputs.z)
-    return output, Recurrent(mx.stack(matrices), tails) if tree.kept else None
+    if not tree.kept:
+        return output, None
+    kept = Recurrent(mx.stack(matrices), tails)
+    # Evaluated only at the end of the pass, the kept states would hold every layer's temporaries until then.
+    return mx.depends([output], list(kept))[0], kept
 
 
 def _convolve(tree: Tree, qkv: mx.array, conv: mx.array, past: Recurrent | None) -> tuple[mx.array, mx.array]:
