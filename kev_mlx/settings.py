@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from kev_kernels.device import on_gpu
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.request import MAX_ORDERS
 
@@ -34,7 +35,8 @@ class Settings(BaseModel):
     cache_states: int = Field(64, ge=0)
     cache_min_tokens: int = Field(32, ge=0)  # a shorter state is cheaper to compute than its snapshot is to keep
     cache_max_tokens: int = Field(65_536, ge=0)
-    pass_tokens: int = Field(1024, ge=1)
+    # A GPU needs long passes to stay busy. The CPU gains nothing from them, and a short request would wait longer.
+    pass_tokens: int = Field(default_factory=lambda: 1024 if on_gpu() else 512, ge=1)
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -9,11 +9,12 @@ C channels and W taps.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -189,7 +190,23 @@ def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:
     return tuple(joined)
 
 
+Layout = TypeVar("Layout")
+Tables = TypeVar("Tables")
 Key = TypeVar("Key")
+
+
+def once_per_pass(build: Callable[[Layout, int], Tables]) -> Callable[[Layout, int], Tables]:
+    """Share tables between the layers of a pass, without keeping its layout, or the cache behind that, alive."""
+    built: WeakKeyDictionary[Layout, dict[int, Tables]] = WeakKeyDictionary()
+
+    @wraps(build)
+    def tables(layout: Layout, size: int) -> Tables:
+        by_size = built.setdefault(layout, {})
+        if size not in by_size:
+            by_size[size] = build(layout, size)
+        return by_size[size]
+
+    return tables
 
 
 def _end_to_end(lengths: dict[Key, int]) -> dict[Key, range]:

@@ -119,8 +119,9 @@ class Batch:
         return segment
 
     def _shared_length(self, job: Job, start: Point) -> int:
-        """Where the state parts from the known one that it follows longest, if that is well past `start`."""
-        lead = job.key[: (start.length + WORTH_SHARING) * TOKEN_BYTES]
+        """Where the state parts from the known one that it follows longest, if that is well past all it reuses."""
+        reused = job.outcome.cached_tokens + start.length - job.progress.state.length
+        lead = job.key[: max(start.length + 1, reused + WORTH_SHARING) * TOKEN_BYTES]
         longest = 0
         for point in self._known():
             if point.key.startswith(lead):

@@ -67,6 +67,10 @@ def test_gated_delta_follows_any_tree(shape):
     check_delta(shape)
 
 
+def test_gated_delta_on_segments_longer_than_a_wave():
+    check_delta([(513, 1, True), (257, 3, False), (256, 3, True)])
+
+
 def test_gated_delta_is_stable_on_one_token_repeated():
     check_delta([(97, 0, True), (33, 3, False)], repeated=True)
 

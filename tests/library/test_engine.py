@@ -42,9 +42,16 @@ def test_states_that_share_a_start_reuse_it(name):
 
 @pytest.mark.parametrize("together", [False, True])
 def test_from_the_third_ticket_a_preamble_is_not_computed_again(together):
-    kev, tickets = golden.load(MODELS[0]), [request(digits(0, 899) + str(n) + digits(n, 24)) for n in range(5)]
+    kev = golden.load(MODELS[0], pass_tokens=1024)
+    tickets = [request(digits(0, 899) + str(n) + digits(n, 24)) for n in range(5)]
     groups = [tickets] if together else [[ticket] for ticket in tickets]
     assert sum(rows_for(kev, MODELS[0], *group) for group in groups) == 2 * 925 + 3 * 25
+
+
+def test_a_preamble_of_many_chunks_is_kept_though_later_snapshots_follow_it():
+    kev = golden.load(MODELS[0], pass_tokens=64)
+    tickets = [request(digits(0, 199) + str(n) + digits(n, 199)) for n in range(4)]
+    assert [rows_for(kev, MODELS[0], ticket) for ticket in tickets][2:] == [200, 200]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -90,7 +97,7 @@ def test_a_state_shared_by_waiting_requests_is_computed_once_even_without_a_cach
 
 def test_waiting_requests_share_one_pass():
     kev = golden.load(MODELS[0])
-    rows_for(kev, MODELS[0], *(request(f"ticket {number}") for number in range(8)))
+    rows_for(kev, MODELS[0], *(request(f"ticket {number}") for number in range(4)))
     assert kev.engine.stats.passes == 1
 
 

@@ -85,14 +85,31 @@ def test_the_least_recently_used_goes_first():
 
 def test_short_states_evict_a_long_one_only_once_it_is_idle():
     now = 0
-    cache = PrefixCache(1150, 64, lambda: now)
+    cache = PrefixCache(1500, 64, lambda: now)
     cache.store(b"long", prefix(1000), 1000)
     for number in range(100):
         cache.store(b"%d." % number, prefix(40), 40)
-    assert keys(cache) == {b"long"}
+    assert keys(cache) == {b"long", b"98.", b"99."}
     now = IDLE_SECONDS
     cache.store(b"short", prefix(40), 40)
+    assert keys(cache) == {b"98.", b"99.", b"short"}
+
+
+def test_a_huge_state_cannot_keep_all_others_out():
+    cache = PrefixCache(1150, 64)
+    cache.store(b"huge", prefix(1000), 1000)
+    cache.store(b"short", prefix(40), 40)
     assert keys(cache) == {b"short"}
+
+
+def test_a_job_whose_prefix_is_evicted_while_it_waits_stops_counting_as_short():
+    cache, document, ticket = PrefixCache(10**6, 64), job(1, 1000), job(2, 10)
+    cache.store(document.key, prefix(1000), 1000)
+    queue = Scheduler(cache, Settings(pass_tokens=100))
+    queue.add(document)
+    queue.add(ticket)
+    cache.clear()
+    assert [step(queue), step(queue)] == [[ticket], [document]]
 
 
 def test_a_state_too_big_for_the_cache_evicts_nothing():

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from kev_kernels.metal.launch import SIMD, launch, once_per_pass, table
+from kev_kernels.metal.launch import SIMD, launch, table
 from kev_kernels.ops import OPS
 from kev_kernels.shapes import AttentionShape
-from kev_kernels.tree import Reach
+from kev_kernels.tree import Reach, once_per_pass
 
 ROWS = 16  # (query, head) pairs in a block: each key that is read feeds two tiles
 ENOUGH_THREADGROUPS = 512  # several for each core of the largest GPUs

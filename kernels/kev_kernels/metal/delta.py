@@ -6,11 +6,11 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from kev_kernels.metal.launch import DEVICE_SIZE, SIMD, launch, once_per_pass, table
+from kev_kernels.metal.launch import DEVICE_SIZE, SIMD, launch, table
 from kev_kernels.ops import OPS
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import Prefix, Recurrent, Segment, Tree
+from kev_kernels.tree import Prefix, Recurrent, Segment, Tree, once_per_pass
 
 CHUNK, TERM_COUNT = 8, 6  # as in common.metal
 THREADS = 128

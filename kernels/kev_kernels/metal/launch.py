@@ -1,10 +1,9 @@
 """Runs the `.metal` files of this folder, and holds their index tables."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, wraps
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -12,9 +11,6 @@ from numpy.typing import ArrayLike
 
 SIMD = 32
 DEVICE_SIZE = 8  # MLX puts a smaller input in `constant` space, and so compiles another variant of the kernel
-
-Layout = TypeVar("Layout")
-Tables = TypeVar("Tables")
 
 
 def launch(
@@ -47,17 +43,3 @@ def table(entries: ArrayLike) -> mx.array:
     """Flat int32, padded so that it always lies in device memory."""
     flat = np.asarray(entries, np.int32).ravel()
     return mx.array(np.pad(flat, (0, DEVICE_SIZE - flat.size)) if flat.size < DEVICE_SIZE else flat)
-
-
-def once_per_pass(build: Callable[[Layout, int], Tables]) -> Callable[[Layout, int], Tables]:
-    """Share tables between the layers of a pass, without keeping its layout, or the cache behind that, alive."""
-    built: WeakKeyDictionary[Layout, dict[int, Tables]] = WeakKeyDictionary()
-
-    @wraps(build)
-    def tables(layout: Layout, size: int) -> Tables:
-        by_size = built.setdefault(layout, {})
-        if size not in by_size:
-            by_size[size] = build(layout, size)
-        return by_size[size]
-
-    return tables

@@ -15,8 +15,8 @@ BUILT_IN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
 def padded_length(length: int) -> int:
-    """The next length that `delta_rule` takes: as few equal chunks as will do, each a multiple of 8."""
-    step = 8 * ceil(length / CHUNK)
+    """The next length that `delta_rule` takes: as few equal chunks as will do, each a multiple of 4."""
+    step = 4 * ceil(length / CHUNK)
     return step * ceil(length / step)
 
 
