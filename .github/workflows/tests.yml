@@ -19,6 +19,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # a git URL cannot be installed from a shallow clone
       - uses: astral-sh/setup-uv@v6
         with:
           python-version: "3.11"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kev_bench.contenders import OURS
 from kev_bench.plan import PREDECESSORS
 from kev_bench.results import EngineResult, Generation, Growth, Member, ModelResult, Results, Scaling, Times
+from kev_mlx.evaluation.files import printable
 
 # Upstream's PyTorch path on an M5, Qwen3.5 then Qwen3, in milliseconds. From Kev's README of September 2026.
 PUBLISHED = {"0.8b": (329, 123), "4b": (779, 174), "9b": (2000, 300)}
@@ -201,4 +202,4 @@ def _layers(layers: int, depth: int) -> str:
 
 def _plain(text: str) -> str:
     """A folder's name or an error message must not turn into markup, or control the terminal."""
-    return re.sub(r"[\\`*<\[|]", r"\\\g<0>", "".join(c if c.isprintable() else " " for c in text))
+    return re.sub(r"[\\`*<\[|]", r"\\\g<0>", printable(text))

@@ -1,6 +1,5 @@
 """Runs a plan, one model in memory at a time."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -23,6 +22,7 @@ from kev_bench.startup import measure_startup
 from kev_bench.subject import Subject, release_memory
 from kev_bench.training import measure_training
 from kev_convert import Converted
+from kev_convert.files import say
 from kev_kernels.choice import verdicts
 from kev_kernels.device import on_gpu
 from kev_kernels.shapes import mixer_shapes
@@ -44,17 +44,17 @@ def run(options: Options, converted: Converted | None = None) -> Results:
         notes=plan.notes,
     )
     for line in (*results.caveats, *results.notes):
-        _say(line)
+        say(line)
     for model in plan.models:
         if options.training:
-            _say(f"{model.name}: training steps")
+            say(f"{model.name}: training steps")
             with_baseline = MLX_LM in plan.baselines
             results.training |= measure_training(model.name, _subject(model, plan.dtype), plan.repeats, with_baseline)
         else:
             results.models.append(_run_model(model, plan, results.notes))
         release_memory()
     for pair in () if options.training else plan.generations:
-        _say(f"{pair[0].name} beside {pair[1].name}")
+        say(f"{pair[0].name} beside {pair[1].name}")
         results.generations[pair[0].name] = compare(pair, plan.dtype, plan.repeats)
     if options.scaling:
         results.scaling = _run_scaling(plan.models[0], plan.dtype)
@@ -62,7 +62,7 @@ def run(options: Options, converted: Converted | None = None) -> Results:
 
 
 def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
-    _say(f"{model.name}: building the engines")
+    say(f"{model.name}: building the engines")
     subject, dtype = _subject(model, plan.dtype), baseline_dtype(plan.dtype)
     ours = Ours(subject, subject.start())
     baselines: list[Contender] = [MlxLm(subject, dtype)] if MLX_LM in plan.baselines else []
@@ -71,7 +71,7 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
 
     def run_the_rest(baselines: Sequence[Contender]) -> None:
         for name in [name for name in model.workloads if name not in workloads]:
-            _say(f"{model.name}: {name}")
+            say(f"{model.name}: {name}")
             workloads[name] = measure(name, subject.tokenizer, ours, baselines, plan.repeats)
 
     if PYTORCH in plan.baselines:
@@ -84,7 +84,7 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
             notes.append(f"The pytorch baseline failed on {model.name}, and the run went on without it: {error}.")
     run_the_rest(baselines)
 
-    _say(f"{model.name}: counting operations")
+    say(f"{model.name}: counting operations")
     try:
         traces = trace(model.whole, model.workloads)
     except ChildError as error:
@@ -102,15 +102,15 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
 
 
 def _run_scaling(model: Model, dtype: str) -> Scaling:
-    _say("scaling: more questions, and a shared preamble")
+    say("scaling: more questions, and a shared preamble")
     subject = _subject(model, dtype)
     ours = Ours(subject, subject.start())
     questions, tickets = scaling.more_questions(subject, ours), scaling.shared_preamble(subject, ours)
     del subject, ours
     release_memory()
-    _say("scaling: longer states")
+    say("scaling: longer states")
     states = scaling.longer_states(dtype)
-    _say("scaling: loading and serving")
+    say("scaling: loading and serving")
     with _on_disk(model, dtype) as converted:
         startup = measure_startup(converted)
     return Scaling(
@@ -138,7 +138,3 @@ def _on_disk(model: Model, dtype: str) -> Iterator[Converted]:
     with TemporaryDirectory(prefix="kev-bench-") as folder:
         checkpoint = write_random_release(model.geometry, Path(folder))
         yield kev_convert.convert(str(checkpoint), Path(folder, "converted"), dtype=dtype)
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -4,7 +4,6 @@ import math
 import zlib
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -15,12 +14,8 @@ from kev_convert.checkpoint import write_release
 from kev_convert.files import new_folder
 from kev_convert.geometry import Geometry
 from kev_convert.head import Head, head_shapes
-from kev_convert.precision import Precision, to_mlx
 from kev_convert.tensors import ALL, Array, row_blocks
 from kev_convert.tokenizer import write_tokenizer
-
-if TYPE_CHECKING:
-    import mlx.core as mx
 
 _RANK, _HEAD_DIM = 16, 256
 
@@ -96,18 +91,9 @@ class RandomModel:
         write_release(folder / "checkpoint", head, tokenizer, self if full else self.adapter)
         return folder / "checkpoint"
 
-    # These three give what `Converted`'s would, without a file.
-
-    def head(self) -> "dict[str, mx.array]":
-        return {name: to_mlx(tensor) for name, tensor in self.head_tensors.items()}
-
     def embedding(self, dtype: str = "float32") -> Array:
+        """What `Converted.embedding` would give, without a file."""
         table = np.empty(self.base.shapes[EMBEDDING], dtype)
         for rows in row_blocks(table.shape):
             table[rows] = self.read(EMBEDDING, rows)
         return table
-
-    def weights(self, dtype: str = "float32", bits: int | None = None) -> "dict[str, mx.array]":
-        precision = Precision(dtype, bits)
-        names = (name for name in self.base.shapes if name != EMBEDDING)
-        return {part: to_mlx(values) for name in names for part, values in precision.encode(name, self.read(name))}

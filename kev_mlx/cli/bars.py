@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kev_mlx.evaluation.files import printable
 from kev_mlx.protocol.response import Answer, ChoiceAnswer, NoulAnswer, Response
 
 BAR_WIDTH = 30
@@ -34,4 +35,4 @@ def _summary(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
 
 def _plain(text: str, style: str = "") -> Text:
     """Neither markup nor a terminal's escape sequences."""
-    return Text("".join(character if character.isprintable() else " " for character in text), style)
+    return Text(printable(text), style)

@@ -4,7 +4,6 @@ The output is its own record of progress. A small file beside it names the job t
 """
 
 import fcntl
-import hashlib
 import os
 import sys
 import time
@@ -15,7 +14,7 @@ from itertools import tee
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kev_convert.files import write_json
+from kev_convert.files import sha256, write_json
 from kev_convert.progress import progress
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import Answerer
@@ -80,10 +79,8 @@ class Batch:
             yield file
 
     def _job(self, answerer: Answerer) -> dict[str, Any]:
-        with self._source.path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
         questions = {name: question.model_dump() for name, question in (self._source.questions or {}).items()}
-        job = {"input": content, "questions": digest(questions), "column": self._source.column}
+        job = {"input": sha256(self._source.path), "questions": digest(questions), "column": self._source.column}
         return job | {"model": answerer.checkpoint} | answerer.settings
 
     def _claim(self, job: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """What a run starts from, a release or a bare base, and the release that it ends in."""
 
 from collections.abc import Mapping
-from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from mlx.utils import tree_unflatten
 from kev_convert import Adapter, ArrayWeights, Head, Precision, open_base, open_checkpoint, write_release
 from kev_convert.adapter import ADAPTER_WEIGHTS
 from kev_convert.backbone import EMBEDDING
-from kev_convert.files import say
+from kev_convert.files import say, sha256
 from kev_convert.head import HEAD
 from kev_convert.precision import to_mlx
 from kev_convert.releases import DEMO_BASE, NOT_KEV
@@ -128,12 +127,7 @@ class Start:
         return {
             "init_from": self.init_from,
             "resolved": str(origin.hub or self.init_from),
-            "weights_sha256": _sha256(origin.folder / ADAPTER_WEIGHTS) if adapter else None,
-            "head_sha256": _sha256(origin.folder / HEAD),
+            "weights_sha256": sha256(origin.folder / ADAPTER_WEIGHTS) if adapter else None,
+            "head_sha256": sha256(origin.folder / HEAD),
             "tensors": 2 * len(adapter.pairs) if adapter else len(self.source.stored),
         }
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()

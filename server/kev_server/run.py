@@ -9,9 +9,11 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from ipaddress import ip_address
 from pathlib import Path
 from threading import Event, Thread
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -92,6 +94,8 @@ def _listen(config: Config) -> socket.socket:
     family, address = config.address
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio sets NODELAY only if it says TCP
     try:
+        if _answers(family, address):
+            raise OSError(errno.EADDRINUSE, "")
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         listener.listen()
@@ -103,6 +107,16 @@ def _listen(config: Config) -> socket.socket:
             f"Cannot listen on {config.host}, port {config.port}: {error.strerror}. Choose another --host or --port."
         ) from None
     return listener
+
+
+def _answers(family: socket.AddressFamily, address: tuple[Any, ...]) -> bool:
+    """macOS lets one program bind loopback while another has every address, and gives the newcomer its callers."""
+    host = ip_address(address[0])
+    if not (address[1] and (host.is_loopback or host.is_unspecified)):
+        return False
+    with socket.socket(family) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(address) == 0
 
 
 def _url(listener: socket.socket) -> str:

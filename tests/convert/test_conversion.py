@@ -206,9 +206,9 @@ def test_a_random_model_is_the_same_in_memory_and_on_disk(name, tmp_path, monkey
         patch.setattr("kev_convert.tensors.BLOCK_VALUES", 1000)
         folder = model.write(tmp_path / "random", source.tokenizer())
     converted = kev_convert.resolve(str(folder), dtype="bfloat16", bits=8)
-    for ours, theirs in [(model.weights("bfloat16", 8), converted.weights()), (model.head(), converted.head())]:
-        assert ours.keys() == theirs.keys()
-        assert all(mx.array_equal(ours[name], theirs[name]) for name in ours)
+    for part, values in converted.manifest.precision.blocks(model):
+        np.testing.assert_array_equal(values, converted.stored[part].read())
+    np.testing.assert_equal(dict(model.head_tensors), converted.head_tensors)
     np.testing.assert_array_equal(model.embedding("bfloat16"), converted.embedding())
     assert 0.5 < hidden_states(converted, list(range(20))).std() < 2
 
