@@ -88,6 +88,7 @@ class Reach:
     groups: list[Group]
     first: Indices
     last: Indices
+    cached_keys: int
 
 
 class Tree:
@@ -176,7 +177,7 @@ class Tree:
                 first += [start] * len(offsets[segment])
                 last += [start + offset for offset in offsets[segment]]
             groups.append(Group(range(begin, len(first)), self._keys_through[parent]))
-        return Reach(groups, np.array(first, np.int32), np.array(last, np.int32))
+        return Reach(groups, np.array(first, np.int32), np.array(last, np.int32), self._cached_keys)
 
 
 def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:

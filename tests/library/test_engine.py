@@ -4,6 +4,7 @@ from concurrent.futures import CancelledError
 from functools import cache
 from random import Random
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -170,3 +171,16 @@ def test_a_dead_worker_fails_every_request_and_hangs_none(monkeypatch):
         kev.decide_many([request("x"), request(digits(1, 2000))])
     with pytest.raises(ModelError, match="stopped"):
         kev.decide("x", QUESTIONS)
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="a GPU takes blocks of queries too large to show it at this size")
+def test_a_long_state_takes_little_more_memory_than_its_keys_and_values():
+    kev = golden.load("qwen2-lora", pass_tokens=512)
+
+    def peak(tokens):
+        on_mlx_thread(lambda: (kev.engine.cache.clear(), mx.synchronize(), mx.reset_peak_memory()))
+        kev.decide(digits(tokens, tokens), QUESTIONS)
+        return mx.get_peak_memory()
+
+    short, long = peak(2500), peak(5000)
+    assert long - short < 2 * kev.engine.cache.nbytes
