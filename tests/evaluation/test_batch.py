@@ -129,7 +129,8 @@ def test_ctrl_c_ends_a_batch_that_waits_for_a_slow_server(run, command, server):
         while process.poll() is None and (not out.exists() or out.read_bytes().count(b"\n") < 2):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60)[1].endswith(b"The same command resumes.\n")
+        said = process.communicate(timeout=60)[1]  # asyncio adds a warning if the signal lands as it starts a task
+        assert process.returncode == 130 and b"The same command resumes.\n" in said and b"Traceback" not in said
     finally:
         release.set()
         process.kill()

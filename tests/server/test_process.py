@@ -21,7 +21,7 @@ def failure_of(server):
 
 @pytest.fixture
 def hub():
-    """A stand-in for the Hub that nothing may connect to. It is also a busy port."""
+    """A stand-in for the Hub that nothing may connect to."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener.getsockname()[1]
         listener.setblocking(False)
@@ -44,7 +44,9 @@ def hub():
 )
 def test_bad_start_gets_one_message_before_any_download(start, hub, arguments, env, words):
     env = env | {"HF_ENDPOINT": f"http://127.0.0.1:{hub}"}
-    assert words in failure_of(start("--model", "0.8b", *arguments.format(port=hub).split(), env=env))
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        arguments = arguments.format(port=busy.getsockname()[1]).split()
+        assert words in failure_of(start("--model", "0.8b", *arguments, env=env))
 
 
 def test_damaged_model_ends_the_server(start, tmp_path):
