@@ -167,10 +167,8 @@ def _scaling(scaling: Scaling) -> Iterator[str]:
         [
             ["From starting Python to ready, the first-run check apart", milliseconds(startup.ready_ms)],
             ["Reading its weights alone", milliseconds(startup.reading_ms)],
-            [
-                "What serving a `ticket` over HTTP adds to the model's time, median",
-                f"{startup.serving_overhead_ms:.2f}",
-            ],
+            ["A `ticket` over HTTP, less the model's time, median", f"{startup.serving_overhead_ms:.2f}"],
+            ["Of that, tokenizing and building the response, as `decide` also does", f"{startup.protocol_ms:.2f}"],
         ],
     )
 

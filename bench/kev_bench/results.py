@@ -109,7 +109,8 @@ class Ticket(BaseModel):
 class Startup(BaseModel):
     ready_ms: float
     reading_ms: float
-    serving_overhead_ms: float
+    serving_overhead_ms: float  # all that the client waits for but the model
+    protocol_ms: float  # the part of that spent tokenizing and building the response
 
 
 class Scaling(BaseModel):

@@ -1,6 +1,6 @@
 """A converted model in a new process: how soon it is ready, and what serving it over HTTP adds to a request."""
 
-import json
+import re
 import subprocess
 import sys
 import time
@@ -30,16 +30,18 @@ def measure_startup(model: Converted) -> Startup:
     child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if child.returncode:
         raise KevError("The converted model did not load in a new process.")
+    overhead_ms, protocol_ms = _serving_overhead(model)
     return Startup(
         ready_ms=1000 * (float(child.stdout) - read),
         reading_ms=1000 * (read - began),
-        serving_overhead_ms=_serving_overhead(model),
+        serving_overhead_ms=overhead_ms,
+        protocol_ms=protocol_ms,
     )
 
 
-def _serving_overhead(model: Converted) -> float:
-    """From sending a request to having its answer, less the time that the answer says the model took."""
-    overheads = []
+def _serving_overhead(model: Converted) -> tuple[float, float]:
+    """From sending a request to having its answer, less the model's time; and the protocol's part of that."""
+    overheads, protocols = [], []
     with (
         ServerProcess("--model", model.folder, "--dtype", model.manifest.dtype) as server,
         closing(server.ready().connect()) as connection,
@@ -52,5 +54,8 @@ def _serving_overhead(model: Converted) -> float:
             elapsed_ms = 1000 * (time.perf_counter() - began)
             if response.status != 200:
                 raise KevError(f"The benchmark's server answered {response.status}: {answer.decode()}")
-            overheads.append(elapsed_ms - float(json.loads(answer)["latency_ms"]))
-    return median(overheads)
+            timing = response.headers["server-timing"]
+            stages = {name: float(ms) for name, ms in re.findall(r"(\w+);dur=([\d.]+)", timing)}
+            overheads.append(elapsed_ms - stages["model"])
+            protocols.append(stages["tokenize"] + stages["respond"])
+    return median(overheads), median(protocols)

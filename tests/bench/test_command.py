@@ -47,7 +47,8 @@ def test_a_whole_run_as_tables_json_and_a_chart(tiny_releases, tmp_path, monkeyp
     assert [row["key_value_bytes"] for row in saved["scaling"]["states"]] == [
         tokens * 2 * 2 * 2 * 64 * (2 if on_gpu() else 4) for tokens in (64, 256)
     ]
-    assert 0 < saved["scaling"]["startup"]["serving_overhead_ms"] < saved["scaling"]["startup"]["ready_ms"]
+    times = saved["scaling"]["startup"]
+    assert 0 < times["protocol_ms"] < times["serving_overhead_ms"] < times["ready_ms"]
     for block in text.split("\n\n"):
         assert not block.startswith("|") or len({len(line) for line in block.splitlines()}) == 1
     assert f"({ratios[0]:.1f}x)" in (tmp_path / "b.svg").read_text()
