@@ -26,7 +26,8 @@ class Runner:
     def run(self, segments: Sequence[Segment], wide: bool) -> tuple[Floats, dict[Segment, Prefix]]:
         """The read-out rows and kept prefixes, evaluated. Raises `OverflowError` or `MemoryError`."""
         try:
-            hidden, prefixes = self.backbone(Tree(segments), mx.float32 if wide else self.dtype, self.route)
+            dtype = mx.float32 if wide else self.dtype
+            hidden, prefixes = self.backbone(Tree(segments), dtype, self.route, eager=True)
             new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
             finite = [_all_finite(*arrays) for arrays in new]
             if not len(hidden):  # a chunk of a state: launch nothing on no rows
@@ -52,4 +53,4 @@ class Runner:
 
 @fused
 def _all_finite(*arrays: mx.array) -> mx.array:
-    return mx.stack([mx.isfinite(array).all() for array in arrays]).all()
+    return mx.stack([(mx.abs(array) < mx.inf).all() for array in arrays]).all()

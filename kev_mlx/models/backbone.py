@@ -50,11 +50,12 @@ class Backbone(nn.Module):
         self.load_weights(list(weights.items()))
 
     def __call__(
-        self, tree: Tree, dtype: mx.Dtype = mx.float32, route: Route = OPS
+        self, tree: Tree, dtype: mx.Dtype = mx.float32, route: Route = OPS, eager: bool = False
     ) -> tuple[mx.array, dict[Segment, Prefix]]:
         """The final hidden states at the read-out rows, fp32 [R, H], and a prefix for each kept segment.
 
         `dtype` is the type of the matmuls' activations. The residual stream, norms and gates are always fp32.
+        With `eager`, the device starts on each layer while Python builds the next. A gradient cannot be taken so.
         """
         step = Pass(tree, route, mx.array(tree.positions), mx.array(tree.readout_rows))
         residual, update = self.embed_tokens(tree.tokens), mx.array(0, dtype)
@@ -62,4 +63,6 @@ class Backbone(nn.Module):
         for layer in self.layers:
             residual, update, memory = layer(residual, update, step)
             memories.append(memory)
+            if eager and not layer.is_last:
+                mx.async_eval(residual, update, memory)
         return self.norm(residual + update), kept_prefixes(tree, memories)

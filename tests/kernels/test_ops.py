@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kev_kernels.ops import OPS
+from kev_kernels.ops.delta_rule import delta_rule
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Tree
 from tests.support import reference
@@ -73,6 +74,28 @@ def test_gated_delta_on_segments_longer_than_a_wave():
 
 def test_gated_delta_is_stable_on_one_token_repeated():
     check_delta([(97, 0, True), (33, 3, False)], repeated=True)
+
+
+@pytest.mark.parametrize("log_decay", [-30, -87, -95, -200])  # the last three: tiny, subnormal and zero in fp32
+def test_the_gradient_holds_where_a_token_erases_the_matrix(log_decay):
+    random = np.random.default_rng(0)
+    q, k, v, weights = (mx.array(random.normal(size=(1, 64, 2, 8)) / 3, mx.float32) for _ in range(4))
+    beta, logs = (mx.array(random.uniform(0, top, (1, 64, 2)), mx.float32) for top in (1, 0.1))
+    logs = -logs
+    logs[:, 5::9] = log_decay
+
+    def by_token(q, k, v, decay, beta, _):
+        matrix, outputs = mx.zeros((1, 2, 8, 8)), []
+        for t in range(64):
+            matrix, key = matrix * decay[:, t, :, None, None], k[:, t, :, :, None]
+            matrix += beta[:, t, :, None, None] * (v[:, t, :, :, None] - matrix @ key) @ key.mT
+            outputs.append((matrix @ q[:, t, :, :, None])[..., 0])
+        return mx.stack(outputs, axis=1), matrix
+
+    def gradient(rule):
+        return mx.grad(lambda logs: (rule(q, k, v, mx.exp(logs), beta, None)[0] * weights).sum())(logs)
+
+    np.testing.assert_allclose(gradient(delta_rule), gradient(by_token), atol=1e-5)
 
 
 def test_gated_delta_on_the_built_in_that_a_gpu_uses(monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import BusyError, ModelError
+from kev_mlx.models.layers import Layer
 from tests.support import golden
 
 QUESTIONS = golden.cases("qwen35-lora")["mixed-three-types"]["request"]["questions"]
@@ -102,6 +103,15 @@ def test_waiting_requests_share_one_pass():
     assert kev.engine.stats.passes == 1
 
 
+def test_the_device_is_given_each_layer_before_the_next_is_built(monkeypatch):
+    kev, events = golden.load("qwen35-lora"), []
+    build, launch = Layer.__call__, mx.async_eval
+    monkeypatch.setattr(Layer, "__call__", lambda *arguments: events.append("build") or build(*arguments))
+    monkeypatch.setattr(mx, "async_eval", lambda *arrays: events.append("launch") or launch(*arrays))
+    kev.decide("x", QUESTIONS)
+    assert events == ["build", "launch"] * (len(kev.engine.runner.backbone.layers) - 1) + ["build"]
+
+
 def test_a_cancelled_request_stops_and_its_retry_resumes():
     kev, long = golden.load(MODELS[0], pass_tokens=64), request(digits(1, 399))
     futures = []
@@ -139,10 +149,10 @@ def failing(kev, monkeypatch, message, when):
     """Make the model raise as MLX would, on the trees that `when` picks."""
     backbone = kev.engine.runner.backbone
 
-    def forward(tree, *arguments):
+    def forward(tree, *arguments, **keywords):
         if when(tree):
             raise RuntimeError(message)
-        return backbone(tree, *arguments)
+        return backbone(tree, *arguments, **keywords)
 
     monkeypatch.setattr(kev.engine.runner, "backbone", forward)
 

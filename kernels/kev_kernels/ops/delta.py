@@ -33,16 +33,15 @@ def gated_delta(
         q, k, v = _features(history[mx.array(wave.window)], kernel, DeltaShape.of(weights))
         rows, real = mx.array(wave.window[:, width - 1 :]), mx.array(wave.real)[..., None]
         # Padding neither decays nor writes, so it leaves the matrix as it was.
-        output, ends = delta_rule(q, k, v, log_decay[rows] * real, beta[rows] * real, start)
+        output, ends = delta_rule(q, k, v, mx.exp(log_decay[rows] * real), beta[rows] * real, start)
         outputs.append(mx.fast.rms_norm(output, weights.norm, weights.eps).reshape(wave.real.size, -1))
         matrices.update(zip((piece.name for piece in wave.pieces), ends, strict=True))
 
     output = silu_gated(mx.concatenate(outputs)[mx.array(places)], inputs.z)
     if not tree.kept:
         return output, None
-    kept = Recurrent(mx.stack([matrices[segment] for segment in tree.kept]), history[mx.array(tree.taps(width)[1])])
-    # Evaluated only at the end of the pass, the kept states would hold every layer's temporaries until then.
-    return mx.depends([output], list(kept))[0], kept
+    tails = history[mx.array(tree.taps(width)[1])]
+    return output, Recurrent(mx.stack([matrices[segment] for segment in tree.kept]), tails)
 
 
 def _features(window: mx.array, kernel: mx.array, shape: DeltaShape) -> tuple[mx.array, mx.array, mx.array]:

@@ -21,22 +21,22 @@ def padded_length(length: int) -> int:
 
 
 def delta_rule(
-    q: mx.array, k: mx.array, v: mx.array, log_decay: mx.array, beta: mx.array, matrix: mx.array | None
+    q: mx.array, k: mx.array, v: mx.array, decay: mx.array, beta: mx.array, matrix: mx.array | None
 ) -> tuple[mx.array, mx.array]:
-    """q, k [B, N, Hk, Dk]; v [B, N, Hv, Dv]; log_decay, beta [B, N, Hv]; matrix [B or 1, Hv, Dv, Dk], None for 0.
+    """q, k [B, N, Hk, Dk]; v [B, N, Hv, Dv]; decay, beta [B, N, Hv]; matrix [B or 1, Hv, Dv, Dk], None for 0.
 
     Returns the outputs [B, N, Hv, Dv] and the final matrices [B, Hv, Dv, Dk]. Everything is fp32.
     """
     if on_gpu() and q.shape[-1] == v.shape[-1] == 128 and (q.shape[2], v.shape[2]) in BUILT_IN_HEADS:
         if matrix is not None:
             matrix = mx.broadcast_to(matrix, (len(q), *matrix.shape[1:]))
-        output, matrix = mx.fast.gated_delta_update(q, k, v, mx.exp(log_decay), beta, matrix)
+        output, matrix = mx.fast.gated_delta_update(q, k, v, decay, beta, matrix)
         return output, matrix
-    return _chunked(q, k, v, log_decay, beta, matrix)
+    return _chunked(q, k, v, decay, beta, matrix)
 
 
 def _chunked(
-    q: mx.array, k: mx.array, v: mx.array, log_decay: mx.array, beta: mx.array, matrix: mx.array | None
+    q: mx.array, k: mx.array, v: mx.array, decay: mx.array, beta: mx.array, matrix: mx.array | None
 ) -> tuple[mx.array, mx.array]:
     """Within a chunk, the tokens' corrections solve one triangular system. Only the matrix passes between chunks."""
     batch, length, key_heads, key_dim = k.shape
@@ -47,10 +47,11 @@ def _chunked(
         x = x.reshape(batch, length // size, size, key_heads, -1, x.shape[-1])
         return mx.contiguous(x.transpose(1, 0, 3, 4, 2, 5))
 
-    q, k, v, log_decay, beta = map(in_chunks, (q, k, v, log_decay[..., None], beta[..., None]))
-    # Summed for each pair of tokens: a difference of two running sums would lose the small ones.
-    between = mx.exp(mx.cumsum(log_decay * mx.tri(size, size, -1), axis=-2)) * mx.tri(size, size, 0)
-    since_start, until_end = mx.exp(mx.cumsum(log_decay, axis=-2)), between[..., -1, :, None]
+    q, k, v, decay, beta = map(in_chunks, (q, k, v, decay[..., None], beta[..., None]))
+    # Multiplied out for each pair of tokens: a ratio of two running products would underflow to 0 / 0.
+    later = mx.tri(size, size, -1)
+    between = mx.cumprod(decay * later + (1 - later), axis=-2) * mx.tri(size, size, 0)
+    since_start, until_end = mx.cumprod(decay, axis=-2), between[..., -1, :, None]
     solve = _invert_unit_lower(beta * between * (k @ k.mT)) * beta.mT
     mix = between * (q @ k.mT)
 
