@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
 from random import Random
-from statistics import median
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -41,7 +40,6 @@ class Call(NamedTuple):
 class Reply(NamedTuple):
     figures: dict[str, Any]
     round_trip_ms: float
-    stages_ms: dict[str, float]
 
 
 def mixed_calls(count: int) -> list[Call]:
@@ -81,8 +79,7 @@ def ask(server: ServerProcess, connection: HTTPConnection, call: Call) -> Reply:
     elapsed = (time.perf_counter() - began) * 1000
     if response.status != 200:
         raise KevError(f"The server answered {response.status}: {content.decode()}")
-    stages = {name: float(ms) for name, ms in re.findall(r"(\w+);dur=([\d.]+)", response.headers["server-timing"])}
-    return Reply(dict(_leaves(json.loads(content))), elapsed, stages)
+    return Reply(dict(_leaves(json.loads(content))), elapsed)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -173,10 +170,6 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
             "requests_per_pass": round(
                 server.metric("kev_batch_requests_sum") / server.metric("kev_batch_requests_count"), 1
             ),
-            "alone_median_ms_outside_model": {
-                "in_app": round(median(r.stages_ms["app"] - r.stages_ms["model"] for r in alone), 2),
-                "round_trip": round(median(r.round_trip_ms - r.stages_ms["model"] for r in alone), 2),
-            },
         }
 
 
