@@ -8,35 +8,40 @@ from contextlib import closing
 from itertools import islice
 from statistics import median
 
-import mlx.core as mx
-
 from kev_bench.results import Startup
 from kev_bench.server_process import ServerProcess
 from kev_bench.workloads import calls_of
 from kev_convert import Converted
-from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
 
-LOAD = "import sys, time, kev_mlx; kev_mlx.load(sys.argv[1], dtype=sys.argv[2]); print(time.time())"
+# Both run in a new process, since memory that was used before is much quicker to fill.
+LOAD = "import kev_mlx; kev_mlx.load(folder, dtype=dtype)"
+READ = """
+import kev_mlx.engine, kev_convert, mlx.core, pathlib
+model, began = kev_convert.Converted.open(pathlib.Path(folder)), time.time()
+kev_mlx.engine.on_mlx_thread(lambda: mlx.core.eval(model.weights()))
+"""
+STARTS = 3
 REQUESTS = 21
 
 
 def measure_startup(model: Converted) -> Startup:
     """The first-run check must already be on record, as it is once an engine of these dimensions has started."""
-    began = time.time()
-    on_mlx_thread(lambda: mx.eval(model.weights()))
-    read = time.time()
-    command = [sys.executable, "-P", "-c", LOAD, str(model.folder), model.manifest.dtype]
+    ready, reading = zip(*((_time(LOAD, model), _time(READ, model)) for _ in range(STARTS)), strict=True)
+    overhead, protocol = _serving_overhead(model)
+    return Startup(
+        ready_ms=median(ready), reading_ms=median(reading), serving_overhead_ms=overhead, protocol_ms=protocol
+    )
+
+
+def _time(script: str, model: Converted) -> float:
+    """Milliseconds to the script's end from starting Python, or from when the script sets `began`."""
+    script = f"import sys, time; folder, dtype, began = sys.argv[1:]\n{script}\nprint(time.time() - float(began))"
+    command = [sys.executable, "-P", "-c", script, str(model.folder), model.manifest.dtype, str(time.time())]
     child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if child.returncode:
         raise KevError("The converted model did not load in a new process.")
-    overhead_ms, protocol_ms = _serving_overhead(model)
-    return Startup(
-        ready_ms=1000 * (float(child.stdout) - read),
-        reading_ms=1000 * (read - began),
-        serving_overhead_ms=overhead_ms,
-        protocol_ms=protocol_ms,
-    )
+    return 1000 * float(child.stdout)
 
 
 def _serving_overhead(model: Converted) -> tuple[float, float]:

@@ -28,6 +28,7 @@ def untraced(monkeypatch):
 def test_a_whole_run_as_tables_json_and_a_chart(tiny_releases, tmp_path, monkeypatch):
     monkeypatch.setattr(scaling, "QUESTION_COUNTS", (1, 10))
     monkeypatch.setattr(scaling, "STATE_LENGTHS", (64, 256))
+    monkeypatch.setattr(startup, "STARTS", 1)
     monkeypatch.setattr(startup, "REQUESTS", 3)
     monkeypatch.setenv("KEV_MODEL", "4b")  # neither may cause a download or a refusal
     monkeypatch.setenv("KEV_API_KEY", "a-key-for-another-server")
