@@ -53,4 +53,5 @@ class Runner:
 
 @fused
 def _all_finite(*arrays: mx.array) -> mx.array:
+    """NaN fails the comparison too. Unfused, `mx.isfinite` makes three times as many passes."""
     return mx.stack([(mx.abs(array) < mx.inf).all() for array in arrays]).all()
