@@ -1,15 +1,17 @@
 """Gated DeltaNet over a tree, in MLX operations."""
 
 from collections.abc import Hashable
+from functools import partial
 
 import mlx.core as mx
+import numpy as np
 
 from kev_kernels.ops.delta_rule import delta_rule
 from kev_kernels.ops.elementwise import silu, silu_gated
 from kev_kernels.ops.waves import waves_of
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import Recurrent, Tree
+from kev_kernels.tree import Indices, Recurrent, Tree
 
 
 def gated_delta(
@@ -17,7 +19,7 @@ def gated_delta(
 ) -> tuple[mx.array, Recurrent | None]:
     channels, width, _ = weights.conv.shape
     cached = [] if past is None else [past.tails.reshape(-1, channels)]
-    history = mx.concatenate([inputs.qkv, *cached, mx.zeros((1, channels), inputs.qkv.dtype)])
+    history = partial(_take, inputs.qkv, mx.concatenate([*cached, mx.zeros((1, channels), inputs.qkv.dtype)]))
     kernel = mx.contiguous(weights.conv[..., 0].T)  # [W, C]
     log_decay = -mx.exp(weights.a_log) * mx.logaddexp(inputs.a + weights.dt_bias, 0)
     beta = mx.sigmoid(inputs.b.astype(mx.float32))
@@ -30,7 +32,7 @@ def gated_delta(
         parents = [piece.parent for piece in wave.pieces]
         shared = parents[:1] if len(set(parents)) == 1 else parents
         start = None if parents[0] is None else mx.stack([matrices[parent] for parent in shared])
-        q, k, v = _features(history[mx.array(wave.window)], kernel, DeltaShape.of(weights))
+        q, k, v = _features(history(wave.window), kernel, DeltaShape.of(weights))
         rows, real = mx.array(wave.window[:, width - 1 :]), mx.array(wave.real)[..., None]
         # Padding neither decays nor writes, so it leaves the matrix as it was.
         output, ends = delta_rule(q, k, v, mx.exp(log_decay[rows] * real), beta[rows] * real, start)
@@ -40,8 +42,16 @@ def gated_delta(
     output = silu_gated(mx.concatenate(outputs)[mx.array(places)], inputs.z)
     if not tree.kept:
         return output, None
-    tails = history[mx.array(tree.taps(width)[1])]
+    tails = history(tree.taps(width)[1])
     return output, Recurrent(mx.stack([matrices[segment] for segment in tree.kept]), tails)
+
+
+def _take(many: mx.array, few: mx.array, rows: Indices) -> mx.array:
+    """`mx.concatenate([many, few])[rows]`, without that copy of `many`."""
+    taken = many[mx.array(np.minimum(rows, len(many) - 1))]
+    if (beyond := rows >= len(many)).any():
+        taken[tuple(map(mx.array, beyond.nonzero()))] = few[mx.array(rows[beyond] - len(many))]
+    return taken
 
 
 def _features(window: mx.array, kernel: mx.array, shape: DeltaShape) -> tuple[mx.array, mx.array, mx.array]:

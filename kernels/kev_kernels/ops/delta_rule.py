@@ -1,11 +1,9 @@
 """The gated delta rule over a batch of sequences: M <- g M;  M <- M + beta (v - M k) k^T;  o = M q."""
 
-from functools import cache
 from math import ceil
+from typing import cast
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
 from kev_kernels.device import on_gpu
 
@@ -52,7 +50,8 @@ def _chunked(
     later = mx.tri(size, size, -1)
     between = mx.cumprod(decay * later + (1 - later), axis=-2) * mx.tri(size, size, 0)
     since_start, until_end = mx.cumprod(decay, axis=-2), between[..., -1, :, None]
-    solve = _invert_unit_lower(beta * between * (k @ k.mT)) * beta.mT
+    system = mx.where(later, beta * between * (k @ k.mT), mx.eye(size))
+    solve = cast(mx.array, _invert_lower(system)) * beta.mT
     mix = between * (q @ k.mT)
 
     if matrix is not None:
@@ -71,20 +70,12 @@ def _chunked(
     )
 
 
-def _invert_unit_lower(a: mx.array) -> mx.array:
-    """(I + the strictly lower part of a)^-1, by doubling the inverted diagonal blocks.
-
-    MLX's inverses have no gradient, and repeated squaring is unstable when keys are nearly identical.
-    """
-    size = a.shape[-1]
-    inverse = mx.eye(size) - a * mx.array(_corners(size, 1))
-    for level in range(1, (size - 1).bit_length()):
-        inverse = inverse - inverse @ (a * mx.array(_corners(size, 1 << level))) @ inverse
-    return inverse
+@mx.custom_function
+def _invert_lower(lower: mx.array) -> mx.array:
+    """MLX has no gradient for this, and no GPU kernel. On a GPU the released models take the built-in instead."""
+    return mx.linalg.tri_inv(lower, stream=mx.cpu)
 
 
-@cache
-def _corners(size: int, block: int) -> NDArray[np.float32]:
-    """Ones in the lower left quarter of each diagonal square of side 2 * block."""
-    index = np.arange(size) // block
-    return np.asarray((index[:, None] % 2 == 1) & (index[:, None] - 1 == index), np.float32)
+@_invert_lower.vjp
+def _invert_lower_gradient(lower: mx.array, cotangent: mx.array, inverse: mx.array) -> mx.array:
+    return -mx.tril(inverse.mT @ cotangent @ inverse.mT)
