@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kev_kernels.ops import OPS
 from kev_kernels.ops.delta_rule import delta_rule
+from kev_kernels.ops.elementwise import times_sigmoid
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Tree
 from tests.support import reference
@@ -92,10 +93,24 @@ def test_the_gradient_holds_where_a_token_erases_the_matrix(log_decay):
             outputs.append((matrix @ q[:, t, :, :, None])[..., 0])
         return mx.stack(outputs, axis=1), matrix
 
-    def gradient(rule):
-        return mx.grad(lambda logs: (rule(q, k, v, mx.exp(logs), beta, None)[0] * weights).sum())(logs)
+    def gradients(rule):
+        def loss(q, k, v, logs, beta):
+            return (rule(q, k, v, mx.exp(logs), beta, None)[0] * weights).sum()
 
-    np.testing.assert_allclose(gradient(delta_rule), gradient(by_token), atol=1e-5)
+        return mx.grad(loss, range(5))(q, k, v, logs, beta)
+
+    for found, expected in zip(gradients(delta_rule), gradients(by_token), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("gpu_rules", [False, True])
+def test_the_sigmoid_and_its_gradient_hold_far_from_zero(gpu_rules, monkeypatch):
+    monkeypatch.setattr("kev_kernels.ops.elementwise.on_gpu", lambda: gpu_rules)
+    gates = np.array([-200, -89, -20, -1, 0, 1, 20, 89, 200], np.float64)
+    sigmoid = 1 / (1 + np.exp(-gates))
+    [value], [slope] = mx.vjp(lambda gate: times_sigmoid(mx.array(3.0), gate), [mx.array(gates)], [mx.ones(len(gates))])
+    np.testing.assert_allclose(value, 3 * sigmoid, atol=1e-6)
+    np.testing.assert_allclose(slope, 3 * sigmoid * (1 - sigmoid), atol=1e-6)
 
 
 def test_gated_delta_on_the_built_in_that_a_gpu_uses(monkeypatch):

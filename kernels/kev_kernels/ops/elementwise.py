@@ -4,12 +4,13 @@ import math
 
 import mlx.core as mx
 
-from kev_kernels.device import fused
+from kev_kernels.device import fused, on_gpu
 
 
 def times_sigmoid(x: mx.array, gate: mx.array) -> mx.array:
     """x · sigmoid(gate), in fp32. MLX's CPU `power` is twice as fast as its `exp`; the cap keeps gradients finite."""
-    return x / (1 + mx.power(1 / math.e, mx.maximum(gate.astype(mx.float32), -80)))
+    gate = gate.astype(mx.float32)
+    return x * mx.sigmoid(gate) if on_gpu() else x / (1 + mx.power(1 / math.e, mx.maximum(gate, -80)))
 
 
 @fused
