@@ -15,11 +15,11 @@ from kev_convert import Converted
 from kev_mlx.errors import KevError
 
 # Both run in a new process, since memory that was used before is much quicker to fill.
-LOAD = "import kev_mlx; kev_mlx.load(folder, dtype=dtype)"
-READ = """
-import kev_mlx.engine, kev_convert, mlx.core, pathlib
-model, began = kev_convert.Converted.open(pathlib.Path(folder)), time.time()
-kev_mlx.engine.on_mlx_thread(lambda: mlx.core.eval(model.weights()))
+PRINT_WHEN_LOADED = "import sys, time, kev_mlx; kev_mlx.load(sys.argv[1], dtype=sys.argv[2]); print(time.time())"
+PRINT_READING_SECONDS = """
+import pathlib, sys, timeit, kev_mlx.engine, kev_convert, mlx.core
+model = kev_convert.Converted.open(pathlib.Path(sys.argv[1]))
+print(kev_mlx.engine.on_mlx_thread(lambda: timeit.timeit(lambda: mlx.core.eval(model.weights()), number=1)))
 """
 STARTS = 3
 REQUESTS = 21
@@ -27,21 +27,23 @@ REQUESTS = 21
 
 def measure_startup(model: Converted) -> Startup:
     """The first-run check must already be on record, as it is once an engine of these dimensions has started."""
-    ready, reading = zip(*((_time(LOAD, model), _time(READ, model)) for _ in range(STARTS)), strict=True)
+    ready, reading = [], []
+    for _ in range(STARTS):
+        began = time.time()
+        ready.append(1000 * (_printed_by(PRINT_WHEN_LOADED, model) - began))
+        reading.append(1000 * _printed_by(PRINT_READING_SECONDS, model))
     overhead, protocol = _serving_overhead(model)
     return Startup(
         ready_ms=median(ready), reading_ms=median(reading), serving_overhead_ms=overhead, protocol_ms=protocol
     )
 
 
-def _time(script: str, model: Converted) -> float:
-    """Milliseconds to the script's end from starting Python, or from when the script sets `began`."""
-    script = f"import sys, time; folder, dtype, began = sys.argv[1:]\n{script}\nprint(time.time() - float(began))"
-    command = [sys.executable, "-P", "-c", script, str(model.folder), model.manifest.dtype, str(time.time())]
+def _printed_by(script: str, model: Converted) -> float:
+    command = [sys.executable, "-P", "-c", script, str(model.folder), model.manifest.dtype]
     child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if child.returncode:
         raise KevError("The converted model did not load in a new process.")
-    return 1000 * float(child.stdout)
+    return float(child.stdout)
 
 
 def _serving_overhead(model: Converted) -> tuple[float, float]:

@@ -98,8 +98,8 @@ def test_a_state_shared_by_waiting_requests_is_computed_once_even_without_a_cach
 
 
 def test_waiting_requests_share_one_pass():
-    kev = golden.load(MODELS[0])
-    rows_for(kev, MODELS[0], *(request(f"ticket {number}") for number in range(4)))
+    kev = golden.load(MODELS[0], pass_tokens=1024)
+    rows_for(kev, MODELS[0], *(request(f"ticket {number}") for number in range(8)))
     assert kev.engine.stats.passes == 1
 
 
