@@ -12,7 +12,7 @@ import numpy as np
 import kev_convert
 from kev_convert import Converted, Geometry
 from kev_convert.files import say
-from kev_convert.releases import NOT_KEV
+from kev_convert.store.releases import NOT_KEV
 from kev_kernels.choice import choose_route
 from kev_kernels.device import on_gpu
 from kev_kernels.route import Route

@@ -9,7 +9,7 @@ from kev_bench.results import Generation, Member, Times
 from kev_bench.subject import Subject, release_memory
 from kev_bench.workloads import calls_of
 from kev_convert import Precision, memory_needed, usable_memory
-from kev_convert.budget import weight_bytes
+from kev_convert.store.budget import weight_bytes
 
 
 def compare(pair: tuple[Model, Model], dtype: str, repeats: int) -> Generation:

@@ -8,7 +8,7 @@ import mlx.core as mx
 import psutil
 
 from kev_convert import usable_memory
-from kev_convert.budget import gigabytes
+from kev_convert.store.budget import gigabytes
 from kev_kernels.choice import why_only_ops
 from kev_kernels.device import on_gpu
 from kev_mlx.settings import VARIABLES

@@ -10,7 +10,7 @@ from kev_bench.contenders import MLX_LM, PYTORCH, baseline_dtype
 from kev_bench.subject import first_layers
 from kev_bench.workloads import SHORT_WORKLOADS, WORKLOADS
 from kev_convert import RELEASES, Converted, Geometry, Precision, default_dtype, memory_needed, usable_memory
-from kev_convert.budget import gigabytes, weight_bytes
+from kev_convert.store.budget import gigabytes, weight_bytes
 from kev_kernels.device import on_gpu
 from kev_mlx.errors import KevError
 

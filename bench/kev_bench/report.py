@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from kev_bench.contenders import OURS
 from kev_bench.plan import PREDECESSORS
 from kev_bench.results import EngineResult, Generation, Growth, Member, ModelResult, Results, Scaling, Times
-from kev_mlx.evaluation.files import printable
+from kev_mlx.records.files import printable
 
 # Upstream's PyTorch path on an M5, Qwen3.5 then Qwen3, in milliseconds. From Kev's README of September 2026.
 PUBLISHED = {"0.8b": (329, 123), "4b": (779, 174), "9b": (2000, 300)}

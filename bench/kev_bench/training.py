@@ -17,7 +17,7 @@ from kev_bench.plan import LAYER_PERIOD
 from kev_bench.subject import Subject, first_layers
 from kev_bench.workloads import calls_of
 from kev_convert import Geometry, usable_memory
-from kev_convert.budget import gigabytes
+from kev_convert.store.budget import gigabytes
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
 from kev_mlx.protocol.encoder import Encoder, Prompt

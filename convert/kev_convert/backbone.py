@@ -12,13 +12,23 @@ from typing import Protocol
 import numpy as np
 from tokenizers import Tokenizer
 
-from kev_convert.config import CONFIG, geometry_config, load_geometry
 from kev_convert.errors import CheckpointError
 from kev_convert.files import damaged, read_json, write_json
+from kev_convert.formats.config import CONFIG, geometry_config, load_geometry
+from kev_convert.formats.tensors import (
+    ALL,
+    BFLOAT16,
+    INDEX,
+    Array,
+    Spec,
+    StoredTensor,
+    open_tensors,
+    row_blocks,
+    write_shards,
+)
+from kev_convert.formats.tokenizer import TOKENIZER, TOKENIZER_CONFIG, repair_tokenizer
 from kev_convert.geometry import Geometry, Shapes
-from kev_convert.origin import MANIFEST, Origin, locate, open_origin
-from kev_convert.tensors import ALL, BFLOAT16, INDEX, Array, Spec, StoredTensor, open_tensors, row_blocks, write_shards
-from kev_convert.tokenizer import TOKENIZER, TOKENIZER_CONFIG, repair_tokenizer
+from kev_convert.store.origin import MANIFEST, Origin, locate, open_origin
 
 EMBEDDING = "embed_tokens.weight"
 _PREFIXES = ("model.language_model.", "model.")

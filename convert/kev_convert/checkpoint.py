@@ -7,15 +7,15 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from kev_convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter, write_adapter
 from kev_convert.backbone import Backbone, Weights, write_backbone
-from kev_convert.config import CONFIG
 from kev_convert.errors import CheckpointError
 from kev_convert.files import new_folder, write_json
-from kev_convert.head import HEAD, Head, checked_head, read_head, write_head
-from kev_convert.origin import MANIFEST, HubId, Origin, locate, open_origin
-from kev_convert.tensors import ALL, Array
-from kev_convert.tokenizer import TOKENIZER, read_tokenizer, write_tokenizer
+from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter, write_adapter
+from kev_convert.formats.config import CONFIG
+from kev_convert.formats.head import HEAD, Head, checked_head, read_head, write_head
+from kev_convert.formats.tensors import ALL, Array
+from kev_convert.formats.tokenizer import TOKENIZER, read_tokenizer, write_tokenizer
+from kev_convert.store.origin import MANIFEST, HubId, Origin, locate, open_origin
 
 
 class Checkpoint:

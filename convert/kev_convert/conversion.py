@@ -7,21 +7,21 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from kev_convert.adapter import ADAPTER_WEIGHTS
 from kev_convert.backbone import shard_names
-from kev_convert.budget import default_dtype, disk_needed, require_disk
 from kev_convert.checkpoint import Checkpoint
-from kev_convert.config import CONFIG, geometry_config
+from kev_convert.console import progress
 from kev_convert.converted import HEAD_TENSORS, Converted, mlx_lm_prefix
 from kev_convert.errors import CheckpointError
 from kev_convert.files import sha256, write_json
-from kev_convert.head import HEAD
-from kev_convert.manifest import Manifest, Provenance, write_manifest
-from kev_convert.origin import MANIFEST, Origin
+from kev_convert.formats.adapter import ADAPTER_WEIGHTS
+from kev_convert.formats.config import CONFIG, geometry_config
+from kev_convert.formats.head import HEAD
+from kev_convert.formats.manifest import Manifest, Provenance, write_manifest
+from kev_convert.formats.tensors import INDEX, Array, Blocks, row_blocks, write_shards, write_tensors
+from kev_convert.formats.tokenizer import TOKENIZER, write_tokenizer
 from kev_convert.precision import GROUP_SIZE, Precision, narrowed
-from kev_convert.progress import progress
-from kev_convert.tensors import INDEX, Array, Blocks, row_blocks, write_shards, write_tensors
-from kev_convert.tokenizer import TOKENIZER, write_tokenizer
+from kev_convert.store.budget import default_dtype, disk_needed, require_disk
+from kev_convert.store.origin import MANIFEST, Origin
 
 Source = Checkpoint | Converted
 

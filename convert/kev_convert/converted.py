@@ -8,14 +8,14 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from kev_convert.backbone import EMBEDDING, check_shapes, shard_names
-from kev_convert.config import load_geometry
 from kev_convert.files import damaged, require
+from kev_convert.formats.config import load_geometry
+from kev_convert.formats.head import checked_head
+from kev_convert.formats.manifest import Check, Manifest, read_manifest, write_manifest
+from kev_convert.formats.tensors import ALL, Array, StoredTensor, open_tensors
+from kev_convert.formats.tokenizer import TOKENIZER, read_tokenizer
 from kev_convert.geometry import Geometry
-from kev_convert.head import checked_head
-from kev_convert.manifest import Check, Manifest, read_manifest, write_manifest
-from kev_convert.origin import Origin
-from kev_convert.tensors import ALL, Array, StoredTensor, open_tensors
-from kev_convert.tokenizer import TOKENIZER, read_tokenizer
+from kev_convert.store.origin import Origin
 
 if TYPE_CHECKING:
     import mlx.core as mx

@@ -8,8 +8,8 @@ import numpy as np
 
 from kev_convert.backbone import EMBEDDING, Weights
 from kev_convert.errors import CheckpointError
+from kev_convert.formats.tensors import BFLOAT16, FLOAT32, UINT32, Array, Spec, row_blocks
 from kev_convert.geometry import Geometry
-from kev_convert.tensors import BFLOAT16, FLOAT32, UINT32, Array, Spec, row_blocks
 
 if TYPE_CHECKING:
     import mlx.core as mx

@@ -5,21 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kev_convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from kev_convert.backbone import shard_names
-from kev_convert.cache import PUBLISHED
 from kev_convert.checkpoint import read_release_head
-from kev_convert.config import CONFIG
 from kev_convert.conversion import write_converted
 from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
 from kev_convert.files import new_folder, require, require_vacant
-from kev_convert.head import HEAD, checked_temperature, write_head
-from kev_convert.manifest import write_manifest
-from kev_convert.origin import MANIFEST, HubId, Origin, open_origin
-from kev_convert.resolving import find_converted, identify, resolve
-from kev_convert.tensors import INDEX
-from kev_convert.tokenizer import TOKENIZER, TOKENIZER_CONFIG
+from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from kev_convert.formats.config import CONFIG
+from kev_convert.formats.head import HEAD, checked_temperature, write_head
+from kev_convert.formats.manifest import write_manifest
+from kev_convert.formats.tensors import INDEX
+from kev_convert.formats.tokenizer import TOKENIZER, TOKENIZER_CONFIG
+from kev_convert.store.cache import PUBLISHED
+from kev_convert.store.origin import MANIFEST, HubId, Origin, open_origin
+from kev_convert.store.resolving import find_converted, identify, resolve
 
 
 def save_with_temperature(

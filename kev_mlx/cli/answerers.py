@@ -13,7 +13,7 @@ import kev_mlx
 from kev_mlx.errors import KevError
 
 if TYPE_CHECKING:
-    from kev_mlx.evaluation.answering import Answerer
+    from kev_mlx.clients.answering import Answerer
 
 KEY_VARIABLE = "TYPESAFE_API_KEY"
 
@@ -32,7 +32,7 @@ def open_answerer(
 ) -> Iterator["Answerer"]:
     """The server at `url`, or else the model that `kev_mlx.load(**local)` gives."""
     if url is None:
-        from kev_mlx.evaluation.local import LocalModel
+        from kev_mlx.clients.local import LocalModel
 
         if api_key or url_model:
             raise KevError("--api-key and --url-model need --url.")
@@ -40,7 +40,7 @@ def open_answerer(
         model.settings["base"] = local["base"] and str(local["base"].resolve())
         yield model
         return
-    from kev_mlx.evaluation.remote import Server
+    from kev_mlx.clients.remote import Server
 
     if given := [name for name, value in local.items() if value is not None]:
         advice = "--url-model names a server's model" if "model" in given else "a server has its own settings"

@@ -53,7 +53,7 @@ def ask(
     if as_json or not sys.stdout.isatty():
         sys.stdout.buffer.write(response.model_dump_json().encode() + b"\n")
     else:
-        from kev_mlx.cli.bars import print_bars
+        from kev_mlx.reports.bars import print_bars
 
         print_bars(response)
 

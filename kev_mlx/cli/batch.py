@@ -37,9 +37,9 @@ def batch(
       kev-mlx batch requests.jsonl --out answers.jsonl
       kev-mlx batch tickets.csv --questions questions.json --column text --out answers.csv
     """
-    from kev_mlx.evaluation.batch import Batch
-    from kev_mlx.evaluation.inputs import Input
-    from kev_mlx.evaluation.tables import print_table, say
+    from kev_mlx.batch import Batch
+    from kev_mlx.records.inputs import Input
+    from kev_mlx.reports.tables import print_table, say
 
     answerers.require_outputs([out, json], [source, questions])
     rows = Input(source, questions, column)

@@ -35,11 +35,11 @@ def calibrate(
     """
     from kev_convert import save_with_temperature
     from kev_convert.files import require_vacant
+    from kev_mlx.clients.answering import answer_records
     from kev_mlx.evaluation import temperature
-    from kev_mlx.evaluation.answering import answer_records
-    from kev_mlx.evaluation.data import read_labelled
     from kev_mlx.evaluation.metrics import headline_only
-    from kev_mlx.evaluation.tables import print_calibration, say
+    from kev_mlx.records.data import read_labelled
+    from kev_mlx.reports.tables import print_calibration, say
 
     if out and url:
         raise KevError("--out saves a local model, so it cannot go with --url.")

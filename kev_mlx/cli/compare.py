@@ -48,13 +48,13 @@ def compare(
       kev-mlx compare jev-log.jsonl --model 4b
       kev-mlx compare before.json after.json
     """
+    from kev_mlx.clients.answering import answer_records
     from kev_mlx.evaluation.agreement import compare_answers
-    from kev_mlx.evaluation.answering import answer_records
     from kev_mlx.evaluation.bootstrap import paired, paired_differences
-    from kev_mlx.evaluation.log import Log, logged_rows, read_log, read_responses
     from kev_mlx.evaluation.metrics import headline_only
     from kev_mlx.evaluation.summary import read_run
-    from kev_mlx.evaluation.tables import print_comparison, print_differences, say
+    from kev_mlx.records.log import Log, logged_rows, read_log, read_responses
+    from kev_mlx.reports.tables import print_comparison, print_differences, say
 
     answerers.require_outputs([json], files)
     data = next((path for path in files if not _is_run(path)), None)

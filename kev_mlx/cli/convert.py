@@ -36,7 +36,7 @@ def convert(
       kev-mlx convert 9b --bits 8 --out kev-9b-8bit
     """
     import kev_convert
-    from kev_convert.budget import disk_needed, gigabytes
+    from kev_convert.store.budget import disk_needed, gigabytes
     from kev_mlx.settings import Settings
 
     dtype = Settings.from_environment(dtype=dtype).dtype
@@ -60,8 +60,8 @@ def convert(
 
 def _measure(converted: "Converted", model: str, base: Path | None) -> "Check":
     import kev_convert
-    from kev_convert.progress import progress
-    from kev_mlx.fidelity import measure
+    from kev_convert.console import progress
+    from kev_mlx.evaluation.fidelity import measure
 
     source = kev_convert.open_source(model, base=base)
     with progress("Checking its answers against float32", 2 * len(converted.geometry.layer_types)) as advance:

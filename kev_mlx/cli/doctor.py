@@ -34,7 +34,7 @@ def _print_machine(dtype: str) -> None:
     import psutil
 
     import kev_convert
-    from kev_convert.budget import gigabytes
+    from kev_convert.store.budget import gigabytes
 
     macos = platform.mac_ver()[0]
     memory, usable = gigabytes(psutil.virtual_memory().total), gigabytes(kev_convert.usable_memory())

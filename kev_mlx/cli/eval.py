@@ -42,14 +42,14 @@ def evaluate(
     Example:
       kev-mlx eval labelled.jsonl --report report.html --json run.json
     """
-    from kev_mlx.evaluation.answering import answer_records
-    from kev_mlx.evaluation.data import read_labelled
+    from kev_mlx.clients.answering import answer_records
     from kev_mlx.evaluation.lock import ReadLock
     from kev_mlx.evaluation.metrics import headline_only, source_groups
     from kev_mlx.evaluation.order_check import check_order
-    from kev_mlx.evaluation.report import write_report
     from kev_mlx.evaluation.summary import summarize
-    from kev_mlx.evaluation.tables import print_summary, say
+    from kev_mlx.records.data import read_labelled
+    from kev_mlx.reports.html import write_report
+    from kev_mlx.reports.tables import print_summary, say
 
     if not 0 < error_budget < 1:
         raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")

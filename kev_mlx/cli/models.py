@@ -8,7 +8,7 @@ from typer import Option
 from kev_mlx.errors import KevError
 
 if TYPE_CHECKING:
-    from kev_convert.cache import Entry
+    from kev_convert.store.cache import Entry
 
 
 def models(
@@ -25,8 +25,8 @@ def models(
       kev-mlx models --remove 9b
     """
     import kev_convert
-    from kev_convert.budget import gigabytes
-    from kev_convert.cache import clear_interrupted
+    from kev_convert.store.budget import gigabytes
+    from kev_convert.store.cache import clear_interrupted
 
     if refresh is not None and remove is not None:
         raise KevError("Give either --refresh or --remove.")
@@ -55,10 +55,10 @@ def _entries(model: str) -> "list[Entry]":
 
 def _print_releases() -> None:
     import kev_convert
-    from kev_convert.budget import disk_needed, fits, gigabytes, memory_needed
-    from kev_convert.cache import Identity
-    from kev_convert.origin import HubId
     from kev_convert.precision import BITS, Precision
+    from kev_convert.store.budget import disk_needed, fits, gigabytes, memory_needed
+    from kev_convert.store.cache import Identity
+    from kev_convert.store.origin import HubId
 
     plain, entries = Precision(kev_convert.default_dtype()), kev_convert.cached_entries()
     choices = [plain, Precision("float16"), *(Precision("float16", bits) for bits in BITS)]
@@ -83,7 +83,7 @@ def _print_releases() -> None:
 
 def _print_conversions() -> None:
     import kev_convert
-    from kev_convert.budget import gigabytes
+    from kev_convert.store.budget import gigabytes
 
     rows = [
         (entry.model, entry.folder.name, gigabytes(entry.size), "ready" if entry.fresh else "its source has changed")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from kev_convert import home
+from kev_mlx.clients.answering import Answerer
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import Answerer
-from kev_mlx.evaluation.data import Record, digest
+from kev_mlx.records.data import Record, digest
 
 
 class ReadLock:

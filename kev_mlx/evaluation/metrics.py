@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.data import Record
 from kev_mlx.evaluation.rows import FLOOR, Row, indices_by
+from kev_mlx.records.data import Record
 
 Item = TypeVar("Item", Row, Record)
 Values = dict[str, Doubles]  # each [resamples]

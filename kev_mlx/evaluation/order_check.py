@@ -6,11 +6,11 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from kev_mlx.evaluation.answering import Answerer, answer_records
-from kev_mlx.evaluation.data import Record, parse_record
+from kev_mlx.clients.answering import Answerer, answer_records
 from kev_mlx.evaluation.rows import Row
 from kev_mlx.evaluation.threshold import share_interval
 from kev_mlx.protocol.request import Choice
+from kev_mlx.records.data import Record, parse_record
 
 
 @dataclass(frozen=True)

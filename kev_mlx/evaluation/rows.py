@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kev_mlx.decision import Doubles, softmax
-from kev_mlx.evaluation.data import Record, is_headline
+from kev_mlx.records.data import Record, is_headline
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0
 

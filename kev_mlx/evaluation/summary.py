@@ -9,11 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Estimate, estimate
-from kev_mlx.evaluation.files import read_object
 from kev_mlx.evaluation.metrics import Groups, Scores, headline_only, metrics, overall
 from kev_mlx.evaluation.order_check import OrderCheck
 from kev_mlx.evaluation.rows import Row, indices_by
 from kev_mlx.evaluation.threshold import Recommendation, recommend
+from kev_mlx.records.files import read_object
 
 HEADLINE = {
     "acc": "share of answers that are right",

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kev_convert.files import say
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.data import Record, read_labelled
-from kev_mlx.evaluation.files import refuse_lines
 from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
+from kev_mlx.records.data import Record, read_labelled
+from kev_mlx.records.files import refuse_lines
 from kev_mlx.training.augment import ADDED_TOKENS, Example, Lesson, seeded
 
 QUESTION_TOKENS = 2048  # that a record's questions may always have, however low --max-state is

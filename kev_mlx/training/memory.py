@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from kev_convert import Geometry, Precision, usable_memory
-from kev_convert.budget import gigabytes, weight_bytes
+from kev_convert.store.budget import gigabytes, weight_bytes
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.training.adapters import projections

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from kev_convert.progress import progress
+from kev_convert.console import progress
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Difference, paired_differences
-from kev_mlx.evaluation.data import Record
-from kev_mlx.evaluation.files import printable
 from kev_mlx.evaluation.rows import Row, indices_by, rows_from_logits
 from kev_mlx.evaluation.temperature import FEWEST_ERRORS, fit_temperature, is_safe
 from kev_mlx.protocol.encoder import Encoder, Prompt
+from kev_mlx.records.data import Record
+from kev_mlx.records.files import printable
 from kev_mlx.training.data import encode
 from kev_mlx.training.network import Network, option_counts
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from filelock import FileLock, Timeout
 
-from kev_convert.tensors import open_tensors
+from kev_convert.formats.tensors import open_tensors
 from kev_mlx.errors import KevError
 from kev_mlx.training.recipe import flag
 from kev_mlx.training.trainer import Step, Trainer

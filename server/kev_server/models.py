@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 
 import kev_convert
 from kev_convert import RELEASES, Check, CheckpointError, Converted, release_name
-from kev_convert.budget import WORKING_BYTES, gigabytes, has_metal, weight_bytes
-from kev_convert.origin import HubId, locate
-from kev_convert.releases import NOT_KEV
+from kev_convert.store.budget import WORKING_BYTES, gigabytes, has_metal, weight_bytes
+from kev_convert.store.origin import HubId, locate
+from kev_convert.store.releases import NOT_KEV
 from kev_mlx.errors import KevError
 from kev_mlx.kev import Kev
 from kev_mlx.loading import open_converted

@@ -18,7 +18,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from kev_convert.releases import NOT_KEV
+from kev_convert.store.releases import NOT_KEV
 from kev_mlx.engine.thread import schedule
 from kev_mlx.errors import KevError
 from kev_mlx.loading import default_model

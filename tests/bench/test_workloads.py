@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from kev_bench.subject import word_tokenizer
 from kev_bench.workloads import WORKLOADS, calls_of
-from kev_convert.releases import DEMO_FOLDER
+from kev_convert.store.releases import DEMO_FOLDER
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request

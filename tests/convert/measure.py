@@ -18,8 +18,8 @@ from tokenizers import Tokenizer
 
 import kev_mlx
 from kev_convert import RELEASES, Precision, RandomModel
-from kev_convert.budget import weight_bytes
-from kev_mlx.fidelity import compare
+from kev_convert.store.budget import weight_bytes
+from kev_mlx.evaluation.fidelity import compare
 from tests.support.golden import checkpoint_folder
 
 PRECISIONS = [Precision("float16"), Precision("bfloat16"), *(Precision("float16", bits) for bits in (8, 6, 4))]

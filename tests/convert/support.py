@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import kev_convert
-from kev_convert.tensors import open_tensors, write_tensors
-from kev_convert.torch_file import read_torch_file, write_torch_file
+from kev_convert.formats.tensors import open_tensors, write_tensors
+from kev_convert.formats.torch_file import read_torch_file, write_torch_file
 from tests.support.golden import base_folder, checkpoint_folder
 
 

@@ -11,7 +11,7 @@ import kev_convert
 import kev_mlx
 from kev_convert import RELEASES, CheckpointError, Precision, RandomModel, geometry_config, read_geometry
 from kev_convert.converted import mlx_lm_prefix
-from kev_convert.tokenizer import read_tokenizer
+from kev_convert.formats.tokenizer import read_tokenizer
 from kev_kernels.tree import Segment, Tree
 from kev_mlx.models import Backbone, DiskEmbedding
 from tests.convert.support import Copy, edit_json, same_tensors
@@ -81,8 +81,8 @@ def test_quantizing_is_mlxs_and_spares_the_gates_and_the_embedding(bits, lora):
 @pytest.mark.parametrize("bits", [None, 6])
 def test_small_blocks_and_many_shards_give_the_same_tensors(bits, lora, tmp_path, monkeypatch):
     whole = lora.resolve(bits=bits)
-    monkeypatch.setattr("kev_convert.tensors.BLOCK_VALUES", 1500)
-    monkeypatch.setattr("kev_convert.tensors.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("kev_convert.formats.tensors.BLOCK_VALUES", 1500)
+    monkeypatch.setattr("kev_convert.formats.tensors.SHARD_BYTES", 100_000)
     pieces = lora.convert(tmp_path / "out", bits=bits)
     assert len(list(pieces.folder.glob("model-*.safetensors"))) > 3
     for name, array in pieces.weights().items():
@@ -203,7 +203,7 @@ def test_a_random_model_is_the_same_in_memory_and_on_disk(name, tmp_path, monkey
     source = Copy.of(name, tmp_path).open()
     model = RandomModel(replace(source.geometry, mlp_size=67), seed=3)
     with monkeypatch.context() as patch:
-        patch.setattr("kev_convert.tensors.BLOCK_VALUES", 1000)
+        patch.setattr("kev_convert.formats.tensors.BLOCK_VALUES", 1000)
         folder = model.write(tmp_path / "random", source.tokenizer())
     converted = kev_convert.resolve(str(folder), dtype="bfloat16", bits=8)
     for part, values in converted.manifest.precision.blocks(model):

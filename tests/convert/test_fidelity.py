@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 import kev_convert
 import kev_mlx
 from kev_convert import Check, Converted, Precision
-from kev_mlx import KevError, fidelity
+from kev_mlx import KevError
 from kev_mlx.cli import app
+from kev_mlx.evaluation import fidelity
 from tests.convert.measure import stand_in_change
 from tests.convert.support import Copy
 

@@ -152,7 +152,7 @@ def test_a_failed_download_keeps_finished_files_which_then_serve_offline(hub):
 def test_a_model_that_would_not_fit_is_refused_before_its_weights_are_fetched(converted, hub, lora, tmp_path):
     if converted:
         hub.repos["someone/kev"] = lora.convert(tmp_path / "published").folder, "b" * 40
-    small = "from kev_convert import budget; budget.usable_memory = lambda: 1"
+    small = "from kev_convert.store import budget; budget.usable_memory = lambda: 1"
     result = hub.run("convert", "someone/kev", "--out", tmp_path / "out", setup=small)
     assert "of memory" in result.stderr
     assert not any(name.endswith(".safetensors") for name in hub.fetched())
@@ -175,7 +175,7 @@ def test_what_the_hub_does_not_know_gets_one_line_each(hub):
 
 def test_a_hanging_hub_ends_with_a_message_that_names_the_demo(hub):
     hub.hanging = True
-    impatient = "import kev_convert.hub; kev_convert.hub.TIMEOUT_SECONDS = 0.3"
+    impatient = "import kev_convert.store.hub; kev_convert.store.hub.TIMEOUT_SECONDS = 0.3"
     result = hub.run("convert", "0.8b", setup=impatient, HF_HUB_ETAG_TIMEOUT="1500000000")
     assert result.returncode == 1
     assert re.search("cannot be reached .* `--model demo` .* not Kev", result.stderr)

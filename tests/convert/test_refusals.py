@@ -9,8 +9,8 @@ import pytest
 
 import kev_convert
 from kev_convert import CheckpointError, read_geometry
-from kev_convert.origin import HubId, locate
-from kev_convert.releases import DEMO_FOLDER, RELEASES
+from kev_convert.store.origin import HubId, locate
+from kev_convert.store.releases import DEMO_FOLDER, RELEASES
 from tests.convert.support import Copy, edit_json, edit_tensors
 from tests.support.golden import base_folder
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import kev_convert
-from kev_convert import RELEASES, CheckpointError, Converted, Precision, budget
+from kev_convert import RELEASES, CheckpointError, Converted, Precision
 from kev_convert.files import new_folder
+from kev_convert.store import budget
 from tests.convert.support import edit_tensors, run, same_tensors, start
 
 UP = "layers.0.mlp.up_proj"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kev_convert import CheckpointError
-from kev_convert.head import read_head
-from kev_convert.torch_file import read_torch_file, write_torch_file
+from kev_convert.formats.head import read_head
+from kev_convert.formats.torch_file import read_torch_file, write_torch_file
 from tests.support.golden import checkpoint_folder
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kev_mlx.cli import main
-from kev_mlx.evaluation import remote
+from kev_mlx.clients import remote
 from tests.evaluation.material import MockServer
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from kev_mlx.evaluation import local
+from kev_mlx.clients import local
 from kev_mlx.protocol.request import Request
 from tests.evaluation.material import EXAMPLES, QUESTIONS, TINY, read_lines, respond, write_lines
 from tests.support import golden

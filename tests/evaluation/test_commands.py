@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from kev_mlx.evaluation.answering import Reply, rows_from_reply
-from kev_mlx.evaluation.data import read_labelled
+from kev_mlx.clients.answering import Reply, rows_from_reply
 from kev_mlx.evaluation.metrics import metrics
 from kev_mlx.evaluation.rows import rows_from_probabilities
 from kev_mlx.evaluation.summary import HEADLINE, summarize
+from kev_mlx.records.data import read_labelled
 from tests.evaluation.material import BASE, EXAMPLES, LABELLED, TINY, labelled, read_lines, respond, write_lines
 from tests.support import golden
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.data import read_labelled
+from kev_mlx.records.data import read_labelled
 from tests.evaluation.material import labelled, write_lines
 
 RECORDS = [labelled("One\u2028two\x85three."), labelled("Zoë", "billing", False, 0)]

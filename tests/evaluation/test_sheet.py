@@ -1,8 +1,8 @@
 import pytest
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.inputs import Input
-from kev_mlx.evaluation.sheet import safe_cell
+from kev_mlx.records.inputs import Input
+from kev_mlx.records.sheet import safe_cell
 from tests.evaluation.material import EXAMPLES
 
 CLEAN = 'id,text,note\n1,"Late, again",a\n2,"Two\nlines ""quoted""",\n3,One\u2028line,c\n'

@@ -9,8 +9,8 @@ import pytest
 
 import kev_convert
 from kev_convert import RELEASES, Check
-from kev_convert.budget import WORKING_BYTES
-from kev_convert.manifest import read_manifest, write_manifest
+from kev_convert.formats.manifest import read_manifest, write_manifest
+from kev_convert.store.budget import WORKING_BYTES
 from kev_mlx.errors import KevError
 from kev_mlx.settings import Settings
 from kev_server.models import load_models, name_models

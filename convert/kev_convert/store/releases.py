@@ -7,7 +7,7 @@ from typing import Literal
 from kev_convert.geometry import DeltaGeometry, Geometry
 
 DEMO = "demo"
-DEMO_FOLDER = Path(__file__).parent / "demo"
+DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 DEMO_BASE = "none: a toy trained from random weights, not Kev"  # in its head.pt, and so in all that is made from it
 NOT_KEV = "The demo model is not Kev: it is a toy for trying the interface, and its answers should not be relied on."
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from kev_convert.errors import CheckpointError
+from kev_convert.formats.tensors import Array
+from kev_convert.formats.torch_file import read_torch_file, write_torch_file
 from kev_convert.geometry import Shapes
-from kev_convert.tensors import Array
-from kev_convert.torch_file import read_torch_file, write_torch_file
 
 HEAD = "head.pt"
 _FIELDS: dict[str, type | tuple[type, ...]] = {

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from kev_mlx.clients.answering import Reply
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import Reply
-from kev_mlx.evaluation.inputs import Entry, Input
-from kev_mlx.evaluation.sheet import safe_cell
+from kev_mlx.records.inputs import Entry, Input
+from kev_mlx.records.sheet import safe_cell
 
 MOST_CSV_QUESTIONS = 1000
 FIELDS = {

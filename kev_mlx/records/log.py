@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kev_mlx.clients.answering import Reply, rows_from_reply
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import Reply, rows_from_reply
-from kev_mlx.evaluation.data import Record, parse_record
-from kev_mlx.evaluation.files import at_line, read_objects, refuse_lines
 from kev_mlx.evaluation.rows import Row
+from kev_mlx.records.data import Record, parse_record
+from kev_mlx.records.files import at_line, read_objects, refuse_lines
 
 
 class Log(NamedTuple):

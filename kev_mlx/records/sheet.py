@@ -11,7 +11,7 @@ from statistics import mode
 from typing import NamedTuple, Self
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.files import at_line, excerpt, loosely, require_utf8, text_lines
+from kev_mlx.records.files import at_line, excerpt, loosely, require_utf8, text_lines
 
 DELIMITERS = ",;\t|"
 SAMPLE_LINES = 200

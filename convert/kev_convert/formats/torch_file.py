@@ -13,7 +13,7 @@ import numpy as np
 
 from kev_convert.errors import CheckpointError
 from kev_convert.files import damaged, require
-from kev_convert.tensors import Array
+from kev_convert.formats.tensors import Array
 
 _LEGACY_TYPES = {
     "Double": "float64",

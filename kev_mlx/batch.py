@@ -14,14 +14,14 @@ from itertools import tee
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from kev_convert.console import progress
 from kev_convert.files import sha256, write_json
-from kev_convert.progress import progress
+from kev_mlx.clients.answering import Answerer
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import Answerer
-from kev_mlx.evaluation.data import digest
-from kev_mlx.evaluation.files import at_line, read_object
-from kev_mlx.evaluation.inputs import Input
-from kev_mlx.evaluation.outputs import Format, format_for
+from kev_mlx.records.data import digest
+from kev_mlx.records.files import at_line, read_object
+from kev_mlx.records.inputs import Input
+from kev_mlx.records.outputs import Format, format_for
 
 ELSEWHERE = "Name another --out, or delete this one to start again."
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from kev_convert.errors import CheckpointError
 from kev_convert.files import damaged, read_json, write_json
-from kev_convert.head import checked_temperature
-from kev_convert.origin import MANIFEST
+from kev_convert.formats.head import checked_temperature
 from kev_convert.precision import GROUP_SIZE, Precision
-from kev_convert.releases import DEMO_BASE
+from kev_convert.store.origin import MANIFEST
+from kev_convert.store.releases import DEMO_BASE
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 
 from kev_convert.errors import CheckpointError
 from kev_convert.files import clear_abandoned, read_json, remove_folder, say, write_json
-from kev_convert.origin import HubId, locate, stamp
+from kev_convert.store.origin import HubId, locate, stamp
 
 PUBLISHED = "published"  # the name of a converted model that was fetched as it is
 _RECORD = "cached.json"

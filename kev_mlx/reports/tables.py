@@ -9,10 +9,10 @@ from rich.text import Text
 
 from kev_mlx.evaluation.agreement import Agreement, Comparison, MatchedThreshold
 from kev_mlx.evaluation.bootstrap import Difference, Estimate
-from kev_mlx.evaluation.files import excerpt, printable
-from kev_mlx.evaluation.findings import SHORT_NAMES, breakdowns, figure, findings, headline, span
 from kev_mlx.evaluation.summary import HEADLINE, Summary
 from kev_mlx.evaluation.temperature import Calibration
+from kev_mlx.records.files import excerpt, printable
+from kev_mlx.reports.findings import SHORT_NAMES, breakdowns, figure, findings, headline, span
 
 MOST_ROWS = 30
 PIPED_WIDTH = 160

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.files import decode_object, json_lines, read_object
-from kev_mlx.evaluation.sheet import Cells, Sheet
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
+from kev_mlx.records.files import decode_object, json_lines, read_object
+from kev_mlx.records.sheet import Cells, Sheet
 
 SHEET_SUFFIXES = (".csv", ".tsv")
 

@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from kev_mlx.clients.answering import Reply
 from kev_mlx.decision import Decision
 from kev_mlx.engine import Outcome
 from kev_mlx.errors import KevError, ModelError, RequestError
-from kev_mlx.evaluation.answering import Reply
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.request import Request
 from kev_mlx.protocol.response import answer

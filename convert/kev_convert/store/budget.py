@@ -11,7 +11,7 @@ from kev_convert.backbone import EMBEDDING
 from kev_convert.errors import CheckpointError
 from kev_convert.geometry import Geometry
 from kev_convert.precision import BITS, Precision
-from kev_convert.releases import RELEASES
+from kev_convert.store.releases import RELEASES
 
 WORKING_BYTES = 15 * 10**8  # allowed beside the weights, for activations and cached prefixes
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kev_mlx.evaluation import findings
-from kev_mlx.evaluation.data import Record
-from kev_mlx.evaluation.files import excerpt, printable
 from kev_mlx.evaluation.metrics import confidence_and_correct, confidence_bins, headline_only
 from kev_mlx.evaluation.rows import Row
 from kev_mlx.evaluation.summary import HEADLINE, Summary
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
+from kev_mlx.records.data import Record
+from kev_mlx.records.files import excerpt, printable
+from kev_mlx.reports import findings
 
 WORST_ERRORS = 25
 CURVE_POINTS = 500

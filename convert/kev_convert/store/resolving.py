@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from kev_convert.backbone import shard_names
-from kev_convert.budget import require_disk, require_memory
-from kev_convert.cache import PUBLISHED, Entry, Identity, clear_interrupted, exclusive, read_entry, write_record
 from kev_convert.checkpoint import Checkpoint
-from kev_convert.config import CONFIG, load_geometry
 from kev_convert.conversion import Source, choose_precision, fetch_converted, require_space, write_converted
 from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
 from kev_convert.files import clear_abandoned, new_folder, require_vacant, say
-from kev_convert.manifest import read_manifest
-from kev_convert.origin import MANIFEST, Origin, locate, open_origin, stamp
+from kev_convert.formats.config import CONFIG, load_geometry
+from kev_convert.formats.manifest import read_manifest
 from kev_convert.precision import Precision
+from kev_convert.store.budget import require_disk, require_memory
+from kev_convert.store.cache import PUBLISHED, Entry, Identity, clear_interrupted, exclusive, read_entry, write_record
+from kev_convert.store.origin import MANIFEST, Origin, locate, open_origin, stamp
 
 
 def resolve(model: str, *, base: Path | None = None, dtype: str | None = None, bits: int | None = None) -> Converted:

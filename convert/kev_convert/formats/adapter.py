@@ -10,8 +10,8 @@ import numpy as np
 
 from kev_convert.errors import CheckpointError
 from kev_convert.files import read_json, write_json
+from kev_convert.formats.tensors import Array, open_tensors, write_tensors
 from kev_convert.geometry import Geometry
-from kev_convert.tensors import Array, open_tensors, write_tensors
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(layers\.\d+\..+)\.lora_[AB]\.weight")

@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kev_mlx.evaluation.files import printable
 from kev_mlx.protocol.response import Answer, ChoiceAnswer, NoulAnswer, Response
+from kev_mlx.records.files import printable
 
 BAR_WIDTH = 30
 

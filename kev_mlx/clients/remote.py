@@ -11,11 +11,11 @@ from typing import Any
 
 import httpx2
 
+from kev_mlx.clients.answering import Reply, probabilities_in
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import Reply, probabilities_in
-from kev_mlx.evaluation.files import excerpt
 from kev_mlx.protocol.render import render, render_question
 from kev_mlx.protocol.request import Request
+from kev_mlx.records.files import excerpt
 
 DEFAULT_MODEL = "jev-latest"  # the SDKs' default, which every server must accept
 ROUTE = "/v1/systemone"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from kev_convert.errors import CheckpointError
 from kev_convert.files import sha256
-from kev_convert.head import HEAD
-from kev_convert.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
+from kev_convert.formats.head import HEAD
+from kev_convert.store.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
 
 MANIFEST = "kev.json"
 _MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
@@ -47,7 +47,7 @@ class Origin:
     def fetch(self, *names: str) -> Path:
         """The folder, now holding those of these files that the repository has."""
         if self.hub and (absent := self._absent(names)):
-            from kev_convert.hub import download
+            from kev_convert.store.hub import download
 
             download(self.hub, absent)
         return self.folder
@@ -99,7 +99,7 @@ def stamp(folder: Path) -> str:
 
 def open_origin(location: Path | HubId) -> Origin:
     if isinstance(location, HubId):
-        from kev_convert.hub import open_repository
+        from kev_convert.store.hub import open_repository
 
         return open_repository(location)
     if not location.is_dir():

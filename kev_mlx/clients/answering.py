@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
-from kev_convert.progress import progress
+from kev_convert.console import progress
 from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.data import Record
-from kev_mlx.evaluation.files import at_line, refuse_lines
 from kev_mlx.evaluation.rows import Row, rows_from_logits, rows_from_probabilities
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request
+from kev_mlx.records.data import Record
+from kev_mlx.records.files import at_line, refuse_lines
 
 
 class Reply(NamedTuple):

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.files import excerpt, loosely, printable, read_objects
 from kev_mlx.protocol.render import RenderedQuestion, render, render_question
 from kev_mlx.protocol.request import Request
+from kev_mlx.records.files import excerpt, loosely, printable, read_objects
 
 NOUL_WORDS = {"no": "false", "n": "false", "0": "false", "yes": "true", "y": "true", "1": "true"}
 

@@ -1,0 +1,1 @@
+"""The files of a release and of a conversion."""

@@ -1,0 +1,1 @@
+"""One interface to a local model or a server."""

@@ -1,0 +1,1 @@
+"""Rows of requests, labelled or not, in and out of files."""
