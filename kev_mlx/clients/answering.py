@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeGuard
 from kev_convert.console import progress
 from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.rows import Row, rows_from_logits, rows_from_probabilities
+from kev_mlx.evaluation.scored import ScoredQuestion, score_logits, score_probabilities
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.data import Record
@@ -37,7 +37,9 @@ class Answerer(Protocol):
         """
 
 
-def answer_records(answerer: Answerer, path: Path, records: Sequence[Record], activity: str = "Answering") -> list[Row]:
+def answer_records(
+    answerer: Answerer, path: Path, records: Sequence[Record], activity: str = "Answering"
+) -> list[ScoredQuestion]:
     """A row for every question. A record that cannot be answered is an error, before any runs if it can be seen."""
     refused = []
     for record in records:
@@ -58,11 +60,11 @@ def answer_records(answerer: Answerer, path: Path, records: Sequence[Record], ac
     return rows
 
 
-def rows_from_reply(record: Record, reply: Reply, temperature: float = 1.0) -> list[Row]:
+def rows_from_reply(record: Record, reply: Reply, temperature: float = 1.0) -> list[ScoredQuestion]:
     if reply.logits is None:
-        rows = rows_from_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
+        rows = score_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
     else:
-        rows = rows_from_logits(record, reply.logits(), temperature)
+        rows = score_logits(record, reply.logits(), temperature)
     given = (reply.response["answers"][row.question].get("confidence") for row in rows)
     return [replace(row, api_confidence=c) if _is_probability(c) else row for row, c in zip(rows, given, strict=True)]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kev_mlx.decision import Doubles
 from kev_mlx.evaluation.bootstrap import paired
-from kev_mlx.evaluation.rows import Row, indices_by
+from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
 from kev_mlx.protocol.response import DECIMALS
 
@@ -52,7 +52,9 @@ class Comparison:
     largest_disagreements: list[Disagreement]
 
 
-def compare_answers(reference: Sequence[Row], candidate: Sequence[Row], threshold: float) -> Comparison:
+def compare_answers(
+    reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion], threshold: float
+) -> Comparison:
     first, second = paired(reference, candidate)
     pairs = list(zip(first, second, strict=True))
     largest = heapq.nlargest(LARGEST, ((a, b) for a, b in pairs if a.answer != b.answer), lambda pair: _distance(*pair))
@@ -66,7 +68,7 @@ def compare_answers(reference: Sequence[Row], candidate: Sequence[Row], threshol
     )
 
 
-def _agreement(pairs: Sequence[tuple[Row, Row]], threshold: float) -> Agreement:
+def _agreement(pairs: Sequence[tuple[ScoredQuestion, ScoredQuestion]], threshold: float) -> Agreement:
     same = np.array([a.answer == b.answer for a, b in pairs], float)
     probabilities = np.array([(a.confidence, b.confidence) for a, b in pairs])
     confidences = np.array([(a.api_confidence, b.api_confidence) for a, b in pairs], float)  # None becomes NaN
@@ -94,9 +96,9 @@ def _match(values: Doubles, same: Doubles, threshold: float) -> MatchedThreshold
     )
 
 
-def _distance(a: Row, b: Row) -> float:
+def _distance(a: ScoredQuestion, b: ScoredQuestion) -> float:
     return sum(abs(p - q) for p, q in zip(a.probabilities, b.probabilities, strict=True)) / 2
 
 
-def _verdict(row: Row) -> tuple[str, float]:
+def _verdict(row: ScoredQuestion) -> tuple[str, float]:
     return row.keys[row.answer], row.confidence

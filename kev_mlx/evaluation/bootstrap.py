@@ -9,7 +9,7 @@ import numpy as np
 from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.metrics import Statistic, Values, number, over_tasks, overall
-from kev_mlx.evaluation.rows import Row, clusters_by_source
+from kev_mlx.evaluation.scored import ScoredQuestion, clusters_by_source
 
 RESAMPLES = 1000
 WEIGHTS_AT_ONCE = 2**20
@@ -31,7 +31,7 @@ class Difference:
     noise: bool
 
 
-def estimate(rows: Sequence[Row], statistics: Sequence[Statistic]) -> list[dict[str, Estimate]]:
+def estimate(rows: Sequence[ScoredQuestion], statistics: Sequence[Statistic]) -> list[dict[str, Estimate]]:
     """Each statistic on the whole data and its interval. All see the same resamples."""
     measured = [[statistic(weights) for statistic in statistics] for weights in _weights(rows)]
     return [
@@ -41,7 +41,7 @@ def estimate(rows: Sequence[Row], statistics: Sequence[Statistic]) -> list[dict[
 
 
 def paired_differences(
-    reference: Sequence[Row], candidate: Sequence[Row], *, macro: bool = True
+    reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion], *, macro: bool = True
 ) -> dict[str, Difference]:
     """For each metric that both runs have: as the mean over tasks or, without `macro`, pooled over all rows."""
     reference, candidate = paired(reference, candidate)
@@ -65,7 +65,9 @@ def paired_differences(
     }
 
 
-def paired(reference: Sequence[Row], candidate: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+def paired(
+    reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion]
+) -> tuple[list[ScoredQuestion], list[ScoredQuestion]]:
     """Both runs in one order, with the reference's sources, groups and tasks. They must be of the same questions."""
     if len(reference) != len(candidate):
         raise KevError(f"The runs are not of the same requests: {len(reference):,} and {len(candidate):,} questions.")
@@ -81,7 +83,7 @@ def paired(reference: Sequence[Row], candidate: Sequence[Row]) -> tuple[list[Row
     return first, second
 
 
-def _weights(rows: Sequence[Row]) -> Iterator[Doubles]:
+def _weights(rows: Sequence[ScoredQuestion]) -> Iterator[Doubles]:
     """[resamples, rows]: the whole data alone, and then the resamples, a few at a time."""
     yield np.ones((1, len(rows)))
     sources = clusters_by_source(rows)

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.rows import FLOOR, Row, indices_by
+from kev_mlx.evaluation.scored import FLOOR, ScoredQuestion, indices_by
 from kev_mlx.records.data import Record
 
-Item = TypeVar("Item", Row, Record)
+Item = TypeVar("Item", ScoredQuestion, Record)
 Values = dict[str, Doubles]  # each [resamples]
 Statistic = Callable[[Doubles], Values]  # of weights [resamples, rows]
 Groups = Mapping[str, Sequence[str]]  # a name and its sources
@@ -28,7 +28,7 @@ CONFIDENT = 0.9
 ERROR_BUDGETS = {"coverage_at_5pct_error": 0.05, "coverage_at_1pct_error": 0.01}
 
 
-def metrics(rows: Sequence[Row], groups: Groups | None = None) -> dict[str, float | None]:
+def metrics(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> dict[str, float | None]:
     """Every metric by name, without intervals."""
     return {name: number(value[0]) for name, value in overall(rows, groups)(np.ones((1, len(rows)))).items()}
 
@@ -39,7 +39,7 @@ def headline_only(items: Iterable[Item]) -> list[Item]:
     return chosen
 
 
-def overall(rows: Sequence[Row], groups: Groups | None = None) -> Statistic:
+def overall(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> Statistic:
     """The pooled metrics, and the score that weighs sources and their groups equally."""
     pooled, losses = Scores(rows), np.array([_nll(row) for row in rows])
     sources = {source: np.array(found) for source, found in indices_by(rows, lambda row: row.source).items()}
@@ -53,7 +53,7 @@ def overall(rows: Sequence[Row], groups: Groups | None = None) -> Statistic:
     return measure
 
 
-def over_tasks(rows: Sequence[Row]) -> Statistic:
+def over_tasks(rows: Sequence[ScoredQuestion]) -> Statistic:
     """Each metric's mean over the tasks that have it."""
     tasks = [Scores(rows, found) for found in indices_by(rows, lambda row: row.task).values()]
 
@@ -78,7 +78,7 @@ def source_groups(sources: Iterable[str], groups: Groups | None) -> list[Sequenc
 class Scores:
     """The metrics of the rows at `indices`, as a `Statistic` of the weights of all rows."""
 
-    def __init__(self, rows: Sequence[Row], indices: Iterable[int] | None = None) -> None:
+    def __init__(self, rows: Sequence[ScoredQuestion], indices: Iterable[int] | None = None) -> None:
         ranked = sorted(range(len(rows)) if indices is None else indices, key=lambda index: -rows[index].confidence)
         self._ranked = np.array(ranked)
         terms = np.array([_terms(rows[index]) for index in ranked])
@@ -113,7 +113,7 @@ class Scores:
         }
 
 
-def confidence_and_correct(rows: Sequence[Row]) -> tuple[Doubles, Doubles]:
+def confidence_and_correct(rows: Sequence[ScoredQuestion]) -> tuple[Doubles, Doubles]:
     return np.array([row.confidence for row in rows]), np.array([row.answer == row.label for row in rows], float)
 
 
@@ -135,12 +135,12 @@ def number(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def _nll(row: Row) -> float:
+def _nll(row: ScoredQuestion) -> float:
     assert row.label is not None
     return -math.log(max(row.probabilities[row.label], FLOOR if row.logits is None else sys.float_info.min))
 
 
-def _terms(row: Row) -> tuple[float, ...]:
+def _terms(row: ScoredQuestion) -> tuple[float, ...]:
     """What the row adds to each sum of `Scores`."""
     assert row.label is not None
     p, label, confidence, correct = row.probabilities, row.label, row.confidence, row.answer == row.label

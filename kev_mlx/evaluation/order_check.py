@@ -7,7 +7,7 @@ from random import Random
 from statistics import fmean
 
 from kev_mlx.clients.answering import Answerer, answer_records
-from kev_mlx.evaluation.rows import Row
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.threshold import share_interval
 from kev_mlx.protocol.request import Choice
 from kev_mlx.records.data import Record, parse_record
@@ -24,7 +24,7 @@ class OrderCheck:
 
 
 def check_order(
-    answerer: Answerer, path: Path, records: Sequence[Record], rows: Sequence[Row], most_records: int
+    answerer: Answerer, path: Path, records: Sequence[Record], rows: Sequence[ScoredQuestion], most_records: int
 ) -> OrderCheck | None:
     """Ask the choice questions of a sample of records again, with their options shuffled. None if there are none."""
     random, first = Random(0), {(row.line, row.question): row for row in rows}

@@ -11,7 +11,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Estimate, estimate
 from kev_mlx.evaluation.metrics import Groups, Scores, headline_only, metrics, overall
 from kev_mlx.evaluation.order_check import OrderCheck
-from kev_mlx.evaluation.rows import Row, indices_by
+from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.evaluation.threshold import Recommendation, recommend
 from kev_mlx.records.files import read_object
 
@@ -40,7 +40,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class Summary:
-    rows: Sequence[Row]
+    rows: Sequence[ScoredQuestion]
     whole: Slice
     slices: dict[str, dict[str, Slice]]  # by type, source and task
     set_aside: dict[str, dict[str, Any]]  # the rows outside the headline figures, by variant or source
@@ -59,7 +59,10 @@ class Summary:
 
 
 def summarize(
-    rows: Sequence[Row], groups: Groups | None = None, budget: float = 0.05, order_check: OrderCheck | None = None
+    rows: Sequence[ScoredQuestion],
+    groups: Groups | None = None,
+    budget: float = 0.05,
+    order_check: OrderCheck | None = None,
 ) -> Summary:
     headline = headline_only(rows)
     fields = {"type": lambda row: row.type, "source": lambda row: row.source, "task": lambda row: row.task}
@@ -84,10 +87,10 @@ def summarize(
     )
 
 
-def read_run(path: Path) -> list[Row]:
+def read_run(path: Path) -> list[ScoredQuestion]:
     """The rows that `eval --json` saved."""
     try:
-        rows = TypeAdapter(list[Row]).validate_python(read_object(path).get("rows"))
+        rows = TypeAdapter(list[ScoredQuestion]).validate_python(read_object(path).get("rows"))
     except ValidationError:
         rows = []
     if not rows or not all(r.label in range(len(r.keys)) and len(r.keys) == len(r.probabilities) for r in rows):

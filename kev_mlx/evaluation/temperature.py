@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from kev_mlx.decision import Doubles, softmax
 from kev_mlx.evaluation.metrics import metrics
-from kev_mlx.evaluation.rows import Row, clusters_by_source
+from kev_mlx.evaluation.scored import ScoredQuestion, folds
 
 GRID = 2 ** (-2 + np.arange(121) / 30)
-FOLDS = 5
 FEWEST_ERRORS = 5  # with fewer to hold it back, the fit runs towards certainty
 
 
@@ -30,11 +29,11 @@ class Calibration:
     fold_temperatures: list[float]
 
 
-def fit_temperature(rows: Sequence[Row]) -> float:
+def fit_temperature(rows: Sequence[ScoredQuestion]) -> float:
     return _best(_losses(rows, np.zeros(len(rows), np.intp))[:, 0])
 
 
-def calibrate(rows: Sequence[Row]) -> Calibration:
+def calibrate(rows: Sequence[ScoredQuestion]) -> Calibration:
     fold_of = folds(rows)
     losses = _losses(rows, fold_of)
     fitted, count = _best(losses.sum(1)), losses.shape[1]
@@ -53,20 +52,11 @@ def calibrate(rows: Sequence[Row]) -> Calibration:
     )
 
 
-def is_safe(rows: Sequence[Row], fitted: float, previous: float) -> bool:
+def is_safe(rows: Sequence[ScoredQuestion], fitted: float, previous: float) -> bool:
     return fitted >= previous or sum(row.answer != row.label for row in rows) >= FEWEST_ERRORS
 
 
-def folds(rows: Sequence[Row]) -> NDArray[np.intp]:
-    """Each row's fold. Whole groups are shuffled within each source and dealt in turn."""
-    random, fold_of = np.random.default_rng(0), np.empty(len(rows), np.intp)
-    shuffled = (groups[index] for groups in clusters_by_source(rows) for index in random.permutation(len(groups)))
-    for turn, members in enumerate(shuffled):
-        fold_of[members] = turn % FOLDS
-    return fold_of
-
-
-def _losses(rows: Sequence[Row], fold_of: NDArray[np.intp]) -> Doubles:
+def _losses(rows: Sequence[ScoredQuestion], fold_of: NDArray[np.intp]) -> Doubles:
     """[temperatures, folds]: the summed negative log-likelihood."""
     raw, by_shape = [row.raw_logits for row in rows], defaultdict(list)
     for index, values in enumerate(raw):

@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kev_mlx.decision import Doubles
 from kev_mlx.evaluation.metrics import confidence_and_correct, cuts
-from kev_mlx.evaluation.rows import Row
-from kev_mlx.evaluation.temperature import folds
+from kev_mlx.evaluation.scored import ScoredQuestion, folds
 from kev_mlx.protocol.response import DECIMALS
 
 ONE_SIDED, TWO_SIDED = NormalDist().inv_cdf(0.95), NormalDist().inv_cdf(0.975)
@@ -33,7 +32,7 @@ class Recommendation:
     holds: bool  # out of sample
 
 
-def recommend(rows: Sequence[Row], budget: float) -> Recommendation:
+def recommend(rows: Sequence[ScoredQuestion], budget: float) -> Recommendation:
     confidence, correct = confidence_and_correct(rows)
     confidence = confidence.round(DECIMALS)  # the threshold will be applied to responses
     if (threshold := _lowest_safe(confidence, correct, budget)) is None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kev_mlx.clients.answering import Reply, rows_from_reply
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.rows import Row
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.records.data import Record, parse_record
 from kev_mlx.records.files import at_line, read_objects, refuse_lines
 
@@ -28,7 +28,7 @@ def read_log(path: Path) -> Log:
     return Log(records, [response for _, response in lines])
 
 
-def read_responses(path: Path, records: Sequence[Record]) -> list[Row]:
+def read_responses(path: Path, records: Sequence[Record]) -> list[ScoredQuestion]:
     """The rows of a file with a response on each line, such as `batch` writes."""
     lines = read_objects(path, lambda data, index, line: (line, data))
     if len(lines) != len(records):
@@ -39,7 +39,7 @@ def read_responses(path: Path, records: Sequence[Record]) -> list[Row]:
     return logged_rows(path, records, [_response_in(data) for _, data in lines])
 
 
-def logged_rows(path: Path, records: Sequence[Record], responses: Sequence[Any]) -> list[Row]:
+def logged_rows(path: Path, records: Sequence[Record], responses: Sequence[Any]) -> list[ScoredQuestion]:
     rows, errors = [], []
     for record, response in zip(records, responses, strict=True):
         try:

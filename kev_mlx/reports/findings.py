@@ -3,16 +3,9 @@
 from kev_mlx.evaluation.bootstrap import Estimate
 from kev_mlx.evaluation.summary import HEADLINE, Slice, Summary
 from kev_mlx.evaluation.threshold import Recommendation
+from kev_mlx.reports.table import span
 
 SHORT_NAMES = {"confident_error_rate": "conf. err", "coverage_at_5pct_error": "cov. 5%", "score_mae": "score mae"}
-
-
-def figure(value: float | None) -> str:
-    return "–" if value is None else f"{value:.4f}"
-
-
-def span(interval: tuple[float, float] | None, form: str = ".4f") -> str:
-    return "" if interval is None else f"{interval[0]:{form}} to {interval[1]:{form}}"
 
 
 def headline(summary: Summary) -> dict[str, Estimate]:

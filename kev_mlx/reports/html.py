@@ -9,12 +9,13 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kev_mlx.evaluation.metrics import confidence_and_correct, confidence_bins, headline_only
-from kev_mlx.evaluation.rows import Row
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.summary import HEADLINE, Summary
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
 from kev_mlx.records.data import Record
 from kev_mlx.records.files import excerpt, printable
 from kev_mlx.reports import findings
+from kev_mlx.reports.table import figure, span
 
 WORST_ERRORS = 25
 CURVE_POINTS = 500
@@ -34,7 +35,7 @@ def write_report(path: Path, title: str, summary: Summary, records: Sequence[Rec
     # The first few answers can have any error rate, so they do not set the scale.
     highest = max(budget, *(error for coverage, error in curve if coverage >= 0.05))
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters.update(figure=findings.figure, span=findings.span, excerpt=excerpt)
+    environment.filters.update(figure=figure, span=span, excerpt=excerpt)
     page = environment.get_template("report.html").render(
         title=printable(title),
         summary=summary,
@@ -52,7 +53,7 @@ def write_report(path: Path, title: str, summary: Summary, records: Sequence[Rec
     path.write_text(page, encoding="utf-8")
 
 
-def reliability(rows: Sequence[Row]) -> list[Bin]:
+def reliability(rows: Sequence[ScoredQuestion]) -> list[Bin]:
     confidence, correct = confidence_and_correct(rows)
     bin_of, bins = confidence_bins(confidence), []
     for inside in (bin_of == index for index in np.unique(bin_of)):
@@ -61,7 +62,7 @@ def reliability(rows: Sequence[Row]) -> list[Bin]:
     return bins
 
 
-def _curve(rows: Sequence[Row]) -> list[tuple[float, float]]:
+def _curve(rows: Sequence[ScoredQuestion]) -> list[tuple[float, float]]:
     """Coverage and the error rate within it."""
     _, accepted, errors = coverage_curve(*confidence_and_correct(rows))
     shown = np.unique(np.linspace(0, len(accepted) - 1, CURVE_POINTS).round().astype(int))

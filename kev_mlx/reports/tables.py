@@ -1,40 +1,20 @@
 """Results as tables in a terminal."""
 
-from collections.abc import Iterable, Mapping, Sequence
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from collections.abc import Mapping
 
 from kev_mlx.evaluation.agreement import Agreement, Comparison, MatchedThreshold
 from kev_mlx.evaluation.bootstrap import Difference, Estimate
 from kev_mlx.evaluation.summary import HEADLINE, Summary
 from kev_mlx.evaluation.temperature import Calibration
 from kev_mlx.records.files import excerpt, printable
-from kev_mlx.reports.findings import SHORT_NAMES, breakdowns, figure, findings, headline, span
+from kev_mlx.reports.findings import SHORT_NAMES, breakdowns, findings, headline
+from kev_mlx.reports.table import figure, print_table, span
 
-MOST_ROWS = 30
-PIPED_WIDTH = 160
 HIGHER_IS_BETTER = ("acc", "coverage_at_5pct_error", "exp_neg_macro_nll")
 
 
 def say(text: str) -> None:
     print(printable(text))
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> None:
-    """Cells are text, never markup. Columns other than those in `left` hold numbers."""
-    table, console, rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0)), Console(), list(rows)
-    for index, heading in enumerate(headings):
-        table.add_column(Text(heading), justify="left" if index in left else "right", overflow="fold")
-    for row in rows[:MOST_ROWS]:
-        table.add_row(*map(Text, row))
-    if not console.is_terminal:
-        console.width = PIPED_WIDTH
-    console.print(table)
-    if len(rows) > MOST_ROWS:
-        say(f"... and {len(rows) - MOST_ROWS:,} more, which --json holds.")
 
 
 def print_summary(summary: Summary) -> None:

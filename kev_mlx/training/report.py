@@ -9,7 +9,7 @@ import numpy as np
 from kev_convert.console import progress
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Difference, paired_differences
-from kev_mlx.evaluation.rows import Row, indices_by, rows_from_logits
+from kev_mlx.evaluation.scored import ScoredQuestion, indices_by, score_logits
 from kev_mlx.evaluation.temperature import FEWEST_ERRORS, fit_temperature, is_safe
 from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.records.data import Record
@@ -75,7 +75,9 @@ class Report:
         return "\n\n".join([*tables, f"Temperature {self.temperature:.2f}, {note}."])
 
 
-def answer(network: Network, dtype: mx.Dtype, encoder: Encoder, records: Sequence[Record], title: str) -> list[Row]:
+def answer(
+    network: Network, dtype: mx.Dtype, encoder: Encoder, records: Sequence[Record], title: str
+) -> list[ScoredQuestion]:
     """The records' rows at temperature 1, from the network as it stands."""
     network.eval()
     logits = []
@@ -88,7 +90,7 @@ def answer(network: Network, dtype: mx.Dtype, encoder: Encoder, records: Sequenc
             advance(len(prompts))
     rows, remaining = [], iter(logits)
     for record in records:
-        rows += rows_from_logits(record, {name: next(remaining) for name in record.questions})
+        rows += score_logits(record, {name: next(remaining) for name in record.questions})
     return rows
 
 
@@ -101,13 +103,13 @@ def _passes(prompts: Sequence[Prompt]) -> list[list[Prompt]]:
     return passes
 
 
-def choose_temperature(rows: Sequence[Row], previous: float) -> tuple[float, float]:
+def choose_temperature(rows: Sequence[ScoredQuestion], previous: float) -> tuple[float, float]:
     """The temperature to ship, and the one that fits best."""
     fitted = fit_temperature(rows)
     return fitted if is_safe(rows, fitted, previous) else previous, fitted
 
 
-def compare(data: str, before: Sequence[Row], after: Sequence[Row]) -> Change:
+def compare(data: str, before: Sequence[ScoredQuestion], after: Sequence[ScoredQuestion]) -> Change:
     sources = indices_by(before, lambda row: row.source)
     by_source = {
         source: paired_differences([before[i] for i in found], [after[i] for i in found], macro=False)["acc"]

@@ -14,7 +14,7 @@ from kev_convert.files import require_vacant, say
 from kev_mlx.engine.runner import OUT_OF_MEMORY
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.metrics import headline_only
-from kev_mlx.evaluation.rows import Row
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.loading import limit_memory
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.training.data import as_example, encode, hold_out, read_records, unseen
@@ -68,7 +68,7 @@ def train(
         if not recipe.lora:  # judge the weights as they will be stored
             final["backbone"] = tree_map(lambda x: x.astype(mx.bfloat16).astype(x.dtype), final["backbone"])
 
-        def answers(parameters: dict[str, Any], when: str) -> list[list[Row]]:
+        def answers(parameters: dict[str, Any], when: str) -> list[list[ScoredQuestion]]:
             network.update(parameters)
             return [answer(network, trainer.dtype, encoder, found, f"{name}: {when}") for name, found in judges]
 

@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 
-from kev_mlx.evaluation.rows import Row
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
 from kev_mlx.protocol.response import answer
@@ -43,7 +43,7 @@ def read_lines(path):
 def row(probabilities, label, index=0, **fields):
     name, keys = f"r{index:05}", [str(key) for key in range(len(probabilities))]
     fields = {"id": name, "group": name, "question": "q", "type": "choice", "line": index + 1} | fields
-    return Row(keys=keys, label=label, probabilities=list(probabilities), **fields)
+    return ScoredQuestion(keys=keys, label=label, probabilities=list(probabilities), **fields)
 
 
 def random_rows(count, options=3, seed=0, sharpness=1.0, spread=2.0):

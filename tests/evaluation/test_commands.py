@@ -9,7 +9,7 @@ from pytest import approx
 
 from kev_mlx.clients.answering import Reply, rows_from_reply
 from kev_mlx.evaluation.metrics import metrics
-from kev_mlx.evaluation.rows import rows_from_probabilities
+from kev_mlx.evaluation.scored import score_probabilities
 from kev_mlx.evaluation.summary import HEADLINE, summarize
 from kev_mlx.records.data import read_labelled
 from tests.evaluation.material import BASE, EXAMPLES, LABELLED, TINY, labelled, read_lines, respond, write_lines
@@ -34,7 +34,7 @@ def data(run):
 def test_the_stand_ins_recorded_answers_give_its_published_figures(shared, split, expected):
     records = read_labelled(shared / "data" / f"{split}.jsonl")
     recorded = read_lines(shared / "trained" / f"expected-{split}.jsonl")
-    rows = [row for pair in zip(records, recorded, strict=True) for row in rows_from_probabilities(*pair)]
+    rows = [row for pair in zip(records, recorded, strict=True) for row in score_probabilities(*pair)]
     found = summarize(rows).to_json()
     assert [round(found[name], 4) for name in ("questions", "acc", "nll", "brier", "exp_neg_macro_nll")] == expected
 

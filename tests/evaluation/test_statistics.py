@@ -11,8 +11,9 @@ from kev_mlx.errors import KevError
 from kev_mlx.evaluation.agreement import compare_answers
 from kev_mlx.evaluation.bootstrap import paired_differences
 from kev_mlx.evaluation.metrics import Scores, metrics
+from kev_mlx.evaluation.scored import folds
 from kev_mlx.evaluation.summary import summarize
-from kev_mlx.evaluation.temperature import GRID, calibrate, fit_temperature, folds
+from kev_mlx.evaluation.temperature import GRID, calibrate, fit_temperature
 from kev_mlx.evaluation.threshold import recommend, share_interval
 from tests.evaluation.material import random_rows, row
 

@@ -12,7 +12,7 @@ from kev_mlx.cli import app
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Difference
 from kev_mlx.evaluation.metrics import metrics
-from kev_mlx.evaluation.rows import rows_from_logits, rows_from_probabilities
+from kev_mlx.evaluation.scored import score_logits, score_probabilities
 from kev_mlx.training import memory, run
 from kev_mlx.training.recipe import Recipe
 from kev_mlx.training.report import Change, choose_temperature
@@ -35,7 +35,7 @@ def served_metrics(model, name, tickets):
     kev, rows = kev_mlx.load(model, base=golden.base_folder(name), dtype="float32"), []
     for record in records(tickets):
         decision = kev.plan(record.request)
-        rows += rows_from_probabilities(record, decision.probabilities(kev.run([decision])[0]))
+        rows += score_probabilities(record, decision.probabilities(kev.run([decision])[0]))
     return metrics(rows)
 
 
@@ -185,7 +185,7 @@ def test_a_few_right_answers_do_not_make_the_model_certain():
     rows = [
         row
         for record in records(map(ticket, range(6)))
-        for row in rows_from_logits(
+        for row in score_logits(
             record,
             {
                 name: [i == label.index for i in range(len(record.questions[name].keys))]

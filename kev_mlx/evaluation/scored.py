@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from kev_mlx.decision import Doubles, softmax
 from kev_mlx.records.data import Record, is_headline
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0
+FOLDS = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Row:
+class ScoredQuestion:
     id: str
     question: str
     type: str
@@ -57,15 +58,15 @@ class Row:
         return replace(self, probabilities=probabilities, logits=logits.tolist(), temperature=temperature)
 
 
-def rows_from_probabilities(
+def score_probabilities(
     record: Record, probabilities: Mapping[str, Sequence[float]], temperature: float = 1.0
-) -> list[Row]:
+) -> list[ScoredQuestion]:
     """A row for each of the record's questions, from its probabilities in option order."""
     rows, digest = [], record.digest
     for name, question in record.questions.items():
         label, total = record.labels.get(name), math.fsum(probabilities[name])
         rows.append(
-            Row(
+            ScoredQuestion(
                 id=record.id,
                 question=name,
                 type=question.type,
@@ -84,24 +85,33 @@ def rows_from_probabilities(
     return rows
 
 
-def rows_from_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: float = 1.0) -> list[Row]:
+def score_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: float = 1.0) -> list[ScoredQuestion]:
     """The same from each question's logits at temperature 1, [options] or [orders, options]."""
     raw = {name: np.atleast_2d(np.asarray(values, np.float64)) for name, values in logits.items()}
     probabilities = {name: softmax(values / temperature).mean(0).tolist() for name, values in raw.items()}
-    rows = rows_from_probabilities(record, probabilities, temperature)
+    rows = score_probabilities(record, probabilities, temperature)
     return [replace(row, logits=raw[row.question].tolist()) for row in rows]
 
 
-def indices_by(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[int]]:
+def indices_by(rows: Iterable[ScoredQuestion], key: Callable[[ScoredQuestion], str]) -> dict[str, list[int]]:
     found = defaultdict(list)
     for index, row in enumerate(rows):
         found[key(row)].append(index)
     return dict(sorted(found.items()))
 
 
-def clusters_by_source(rows: Sequence[Row]) -> list[list[list[int]]]:
+def clusters_by_source(rows: Sequence[ScoredQuestion]) -> list[list[list[int]]]:
     """For each source, each group's row indices. The file's order does not matter where records have ids."""
     sources: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index in sorted(range(len(rows)), key=lambda index: (rows[index].id, rows[index].question)):
         sources[rows[index].source][rows[index].group].append(index)
     return [list(sources[source].values()) for source in sorted(sources)]
+
+
+def folds(rows: Sequence[ScoredQuestion]) -> NDArray[np.intp]:
+    """Each row's fold. Whole groups are shuffled within each source and dealt in turn."""
+    random, fold_of = np.random.default_rng(0), np.empty(len(rows), np.intp)
+    shuffled = (groups[index] for groups in clusters_by_source(rows) for index in random.permutation(len(groups)))
+    for turn, members in enumerate(shuffled):
+        fold_of[members] = turn % FOLDS
+    return fold_of
