@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kev_convert.console import progress
-from kev_convert.files import sha256, write_json
+from kev_convert.digests import sha256
+from kev_convert.files import write_json
 from kev_mlx.clients.answering import Answerer
 from kev_mlx.errors import KevError
 from kev_mlx.records.data import digest

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-
-class KevError(Exception):
-    """Something the user can mend. The message names the cause."""
+from kev_convert.errors import CheckpointError as CheckpointError
+from kev_convert.errors import KevError as KevError
+from kev_convert.errors import ModelChangedError as ModelChangedError
 
 
 class Problem(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 
 import kev_convert
 from kev_convert import Converted, Geometry
-from kev_convert.files import say
+from kev_convert.console import say
 from kev_convert.store.releases import NOT_KEV
 from kev_kernels.choice import choose_route
 from kev_kernels.device import on_gpu
@@ -69,7 +69,9 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
         backbone.load(converted.weights(), converted.manifest.bits)
         return start_engine(backbone, converted.head(), dtype, route, settings)
 
-    return Kev(converted.manifest, settings, encoder, on_mlx_thread(build))
+    engine = on_mlx_thread(build)
+    converted.require_unchanged()
+    return Kev(converted.manifest, settings, encoder, engine)
 
 
 def route_for(geometry: Geometry, dtype: mx.Dtype) -> Route:

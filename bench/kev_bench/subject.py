@@ -8,6 +8,7 @@ from string import ascii_lowercase
 from typing import Any, Self
 
 import mlx.core as mx
+import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -61,7 +62,9 @@ class Subject:
         """`geometry` is the model's own, or that of its first layers."""
         wanted = model.manifest.precision.plan(geometry)
         weights = on_mlx_thread(lambda: {name: array for name, array in model.weights().items() if name in wanted})
-        return cls(geometry, model.manifest, model.tokenizer(), model.embedding(), model.head_tensors, weights)
+        return cls(
+            geometry, model.manifest, model.tokenizer(), np.asarray(model.embedding()), model.head_tensors, weights
+        )
 
     @property
     def weight_bytes(self) -> int:

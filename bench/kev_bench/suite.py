@@ -22,7 +22,7 @@ from kev_bench.startup import measure_startup
 from kev_bench.subject import Subject, release_memory
 from kev_bench.training import measure_training
 from kev_convert import Converted
-from kev_convert.files import say
+from kev_convert.console import say
 from kev_kernels.choice import verdicts
 from kev_kernels.device import on_gpu
 from kev_kernels.shapes import mixer_shapes

@@ -12,9 +12,12 @@ from typing import Protocol
 import numpy as np
 from tokenizers import Tokenizer
 
+from kev_convert.digests import sha256
+from kev_convert.embedding import EmbeddingFile
 from kev_convert.errors import CheckpointError
-from kev_convert.files import damaged, read_json, write_json
+from kev_convert.files import write_json
 from kev_convert.formats.config import CONFIG, geometry_config, load_geometry
+from kev_convert.formats.reading import damaged, read_json
 from kev_convert.formats.tensors import (
     ALL,
     BFLOAT16,
@@ -79,6 +82,10 @@ class Backbone:
     def read(self, name: str, rows: slice = ALL) -> Array:
         values = self.stored[name].read(rows).astype(np.float32, copy=False)
         return _swap_convolution(values + 1 if _zero_centred(self.geometry, name) else values)
+
+    def embedding(self) -> EmbeddingFile:
+        tensor = self.stored[EMBEDDING]
+        return EmbeddingFile(tensor, sha256(tensor.path))
 
     def tokenizer(self) -> Tokenizer:
         return repair_tokenizer(self.origin.fetch(TOKENIZER, TOKENIZER_CONFIG))

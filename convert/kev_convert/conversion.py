@@ -10,9 +10,10 @@ from pathlib import Path
 from kev_convert.backbone import shard_names
 from kev_convert.checkpoint import Checkpoint
 from kev_convert.console import progress
-from kev_convert.converted import HEAD_TENSORS, Converted, mlx_lm_prefix
+from kev_convert.converted import HEAD_TENSORS, Converted, file_digests, mlx_lm_prefix
+from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
-from kev_convert.files import sha256, write_json
+from kev_convert.files import write_json
 from kev_convert.formats.adapter import ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG, geometry_config
 from kev_convert.formats.head import HEAD
@@ -82,7 +83,7 @@ def write_converted(folder: Path, model: str, source: Source, precision: Precisi
         quantization = {"group_size": GROUP_SIZE, "bits": precision.bits, "mode": "affine"}
         config |= {"quantization": quantization, "quantization_config": quantization}
     write_json(folder / CONFIG, config)
-    write_manifest(folder, manifest)
+    write_manifest(folder, replace(manifest, sha256=file_digests(folder)))
 
 
 def _describe(model: str, source: Checkpoint, precision: Precision) -> Manifest:

@@ -1,21 +1,27 @@
 """A converted folder: an mlx-lm model plus the head, the tokenizer and `kev.json`."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from kev_convert.backbone import EMBEDDING, check_shapes, shard_names
-from kev_convert.files import damaged, require
-from kev_convert.formats.config import load_geometry
+from kev_convert.digests import sha256
+from kev_convert.embedding import EmbeddingFile
+from kev_convert.errors import CheckpointError, ModelChangedError
+from kev_convert.formats.config import CONFIG, load_geometry
 from kev_convert.formats.head import checked_head
 from kev_convert.formats.manifest import Check, Manifest, read_manifest, write_manifest
+from kev_convert.formats.reading import damaged, require
 from kev_convert.formats.tensors import ALL, Array, StoredTensor, open_tensors
 from kev_convert.formats.tokenizer import TOKENIZER, read_tokenizer
 from kev_convert.geometry import Geometry
-from kev_convert.store.origin import Origin
+from kev_convert.store.origin import MANIFEST, Origin
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -27,6 +33,12 @@ def mlx_lm_prefix(geometry: Geometry) -> str:
     return "language_model.model." if geometry.architecture == "qwen3_5" else "model."
 
 
+def file_digests(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each file that decides a converted model's answers, except `kev.json`, which records them."""
+    names = CONFIG, HEAD_TENSORS, TOKENIZER, *shard_names(Origin(folder))
+    return {name: sha256(require(folder / name)) for name in names}
+
+
 @dataclass(frozen=True)
 class Converted:
     folder: Path
@@ -34,11 +46,13 @@ class Converted:
     manifest: Manifest
     stored: dict[str, StoredTensor] = field(repr=False, compare=False)
     head_tensors: dict[str, Array] = field(repr=False, compare=False)
+    digests: dict[str, str] = field(repr=False)  # of its files, when it was opened
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        """Check that every file is there and whole. Of the backbone, only the headers are read."""
-        manifest, geometry = read_manifest(folder), load_geometry(folder)
+        """Check that every file is there and whole. A large file is hashed only if it is new or has changed."""
+        folder = folder.resolve()  # a link may be moved to another model later
+        manifest, digests, geometry = read_manifest(folder), file_digests(folder), load_geometry(folder)
         tensors = open_tensors(folder / name for name in shard_names(Origin(folder)))
         stored = {name.removeprefix(mlx_lm_prefix(geometry)): tensor for name, tensor in tensors.items()}
         plan = manifest.precision.plan(geometry)
@@ -46,9 +60,29 @@ class Converted:
         for name, spec in plan.items():
             if stored[name].dtype != spec.dtype:
                 raise damaged(stored[name].path, f"{name} is {stored[name].dtype}, and kev.json implies {spec.dtype}")
-        require(folder / TOKENIZER)
         head = {name: tensor.read() for name, tensor in open_tensors([folder / HEAD_TENSORS]).items()}
-        return cls(folder, geometry, manifest, stored, checked_head(head, geometry.hidden_size, folder / HEAD_TENSORS))
+        head = checked_head(head, geometry.hidden_size, folder / HEAD_TENSORS)
+        for name in sorted({*manifest.sha256, *digests}) if manifest.sha256 else ():
+            if manifest.sha256.get(name) != digests.get(name):
+                reason = f"its SHA-256 is not the one in {MANIFEST}: it was changed, or is from another model"
+                raise damaged(require(folder / name), reason)
+        return cls(folder, geometry, manifest, stored, head, digests)
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the weights, head, tokenizer, config and calibration by content, wherever the folder lies."""
+        return hashlib.sha256(
+            json.dumps([self.digests, self.manifest.temperature], sort_keys=True).encode()
+        ).hexdigest()
+
+    def require_unchanged(self) -> None:
+        """Call this after reading from the folder: it raises unless all that was read is of this one model."""
+        try:
+            unchanged = Converted.open(self.folder).digests == self.digests
+        except (CheckpointError, OSError):
+            unchanged = False
+        if not unchanged:
+            raise ModelChangedError(f"{self.folder} changed while it was being read. Try again when it is whole.")
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.folder)
@@ -58,8 +92,13 @@ class Converted:
 
         return {name: mx.array(tensor) for name, tensor in self.head_tensors.items()}
 
-    def embedding(self) -> np.memmap[Any, Any]:
-        return self.stored[EMBEDDING].map()
+    def embedding(self) -> EmbeddingFile:
+        return self._embedding
+
+    @cached_property
+    def _embedding(self) -> EmbeddingFile:
+        tensor = self.stored[EMBEDDING]
+        return EmbeddingFile(tensor, self.digests[tensor.path.name])
 
     def weights(self) -> "dict[str, mx.array]":
         """Every tensor but the embedding table. They are lazy: evaluate them in the thread that asked."""

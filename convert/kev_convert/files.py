@@ -1,64 +1,120 @@
-"""Small files read with clear errors, and folders that appear whole or not at all."""
+"""Safe writing: a file or folder appears whole or not at all, and replaces only what it should."""
 
-import hashlib
 import json
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, Self
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
-from kev_convert.errors import CheckpointError
-
-_LFS_POINTER = b"version https://git-lfs"
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+from kev_convert.errors import CheckpointError, KevError
 
 
-def require(path: Path) -> Path:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing. Copy or download the model's folder again, whole.")
-    return path
+def home() -> Path:
+    return Path(os.environ.get("KEV_MLX_HOME") or user_cache_path("kev-mlx")).expanduser()
 
 
-def damaged(path: Path, reason: object) -> CheckpointError:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return CheckpointError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.")
-    return CheckpointError(f"{path} is damaged ({reason}). Delete it, then copy or download it again.")
+@dataclass(frozen=True)
+class ResultKind:
+    name: str  # as in "it is not a saved run"
+    matches: Callable[[BinaryIO], bool]
+
+    @classmethod
+    def json(cls, name: str, *keys: str) -> Self:
+        """A JSON object that has all of these keys."""
+
+        def matches(file: BinaryIO) -> bool:
+            return file.read(1) == b"{" and set(keys) <= json.loads(b"{" + file.read()).keys()
+
+        return cls(name, matches)
+
+    @classmethod
+    def marked(cls, name: str, marker: bytes) -> Self:
+        """A file that has this marker near its start."""
+        return cls(name, lambda file: marker in file.read(4096))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(require(path).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise damaged(path, f"not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise damaged(path, "not a JSON object")
-    return value
+@dataclass(frozen=True)
+class ResultFile:
+    """Where a result will go. Make it before the work, so that a wrong path is refused at once."""
+
+    path: Path
+    kind: ResultKind
+    sources: Sequence[Path] = ()  # the inputs that the result quotes
+
+    def __post_init__(self) -> None:
+        self._require_replaceable()
+
+    def write(self, content: bytes | str) -> None:
+        """If this fails, an earlier result is still whole."""
+        data = content.encode() if isinstance(content, str) else content
+        self._require_replaceable()
+        try:
+            with self.path.open("ab") if self._is_stream else new_file(self.path, self.sources) as file:
+                file.write(data)
+        except OSError as error:
+            raise KevError(f"Could not write {self.path}, so it is as it was: {error.strerror or error}.") from error
+
+    @property
+    def _is_stream(self) -> bool:
+        """Such as /dev/stdout, which must not be replaced even when it leads to a file."""
+        return self.path.parent in (Path("/dev"), Path("/dev/fd")) or self.path.is_fifo()
+
+    def _require_replaceable(self) -> None:
+        if self._is_stream:
+            return
+        path, folder = self.path, self.path.resolve().parent
+        if not folder.is_dir():
+            raise KevError(f"Cannot write {path}: there is no folder {folder}.")
+        if path.is_dir() or not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
+            raise KevError(f"Cannot write {path}: it is a folder, or read-only.")
+        if not path.exists():
+            return
+        for source in self.sources:
+            if source.exists() and path.samefile(source):
+                raise KevError(f"Writing {path} would overwrite {source}. Name another file.")
+        with path.open("rb") as file, suppress(ValueError):
+            if path.stat().st_size == 0 or self.kind.matches(file):
+                return
+        raise KevError(f"{path} already exists and is not {self.kind.name}, so it is kept. Name another file.")
 
 
-def write_json(path: Path, value: object) -> None:
-    """Write a file or replace it, in one step."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+@contextmanager
+def new_file(path: Path, sources: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` by one rename if the block ends well."""
+    path = path.resolve()
+    with _workspace(path) as workspace:
+        draft = workspace / "new"
+        with draft.open("wb") as file:
+            yield file
+        restrict(draft, [*sources, path])
         _sync(draft)
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    _sync(path.parent)
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def write_json(path: Path, value: object, sources: Iterable[Path] = ()) -> None:
+    with new_file(path, sources) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def restrict(path: Path, sources: Iterable[Path]) -> None:
+    """Take away the group's and others' access to `path` where they cannot read all of its sources."""
+    own = path.stat()
+    mode = own.st_mode
+    for source in (source.stat() for source in sources if source.exists()):
+        others = source.st_mode & 0o004
+        group = source.st_mode & 0o040 if source.st_gid == own.st_gid else others
+        mode &= ~((0 if group else 0o070) | (0 if others else 0o007))
+    if mode != own.st_mode:
+        with suppress(PermissionError):  # a FAT disk has no modes to set
+            path.chmod(mode)
 
 
 def require_vacant(out: Path) -> None:
@@ -70,7 +126,7 @@ def require_vacant(out: Path) -> None:
 
 
 @contextmanager
-def new_folder(out: Path, *, replace: bool = False) -> Iterator[Path]:
+def new_folder(out: Path, sources: Iterable[Path] = (), *, replace: bool = False) -> Iterator[Path]:
     """Yield an empty folder, which becomes `out` by one rename if the block ends well."""
     if not replace:
         require_vacant(out)
@@ -80,12 +136,15 @@ def new_folder(out: Path, *, replace: bool = False) -> Iterator[Path]:
             draft = workspace / "new"
             draft.mkdir()
             yield draft
+            sources = [*sources, out]
             for path in [*draft.rglob("*"), draft]:
+                restrict(path, sources)
                 _sync(path)
             if replace and out.exists():
                 out.rename(workspace / "old")
             require_vacant(out)
-            draft.rename(out)  # fails if a rival has filled `out` since the line above
+            draft.rename(out)  # fails if another writer has filled `out` since the line above
+        _sync(out.parent)
     except OSError as error:
         raise CheckpointError(f"Could not write {out}, so nothing was saved: {error}") from error
 

@@ -10,11 +10,11 @@ from kev_convert.checkpoint import read_release_head
 from kev_convert.conversion import write_converted
 from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
-from kev_convert.files import new_folder, require, require_vacant
+from kev_convert.files import new_folder, require_vacant
 from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG
 from kev_convert.formats.head import HEAD, checked_temperature, write_head
-from kev_convert.formats.manifest import write_manifest
+from kev_convert.formats.reading import require
 from kev_convert.formats.tensors import INDEX
 from kev_convert.formats.tokenizer import TOKENIZER, TOKENIZER_CONFIG
 from kev_convert.store.cache import PUBLISHED
@@ -46,10 +46,9 @@ def save_with_temperature(
             _copy_release(origin, out, temperature, fit)
             return
     converted = resolve(model, base=base, dtype=dtype, bits=bits)
-    manifest = converted.manifest
+    manifest = replace(converted.manifest, temperature=temperature, temperature_fit=fit, check=None)
     with new_folder(out) as folder:
-        write_converted(folder, model, converted, manifest.precision)
-        write_manifest(folder, replace(manifest, temperature=temperature, temperature_fit=fit, check=None))
+        write_converted(folder, model, replace(converted, manifest=manifest), manifest.precision)
 
 
 def _reachable(location: Path | HubId, converted: Converted | None) -> Origin | None:

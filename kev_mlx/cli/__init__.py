@@ -45,10 +45,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # tables hold characters that a terminal's encoding may lack
     try:
         app()
-    except Exception as error:
-        if not isinstance(error, KevError | OSError):
-            from kev_convert.errors import CheckpointError
-
-            if not isinstance(error, CheckpointError):
-                raise
+    except (KevError, OSError) as error:
         sys.exit(f"kev-mlx: {error}")

@@ -9,6 +9,7 @@ import numpy as np
 from mlx.utils import tree_unflatten
 from numpy.typing import NDArray
 
+from kev_convert.embedding import EmbeddingFile
 from kev_convert.geometry import Geometry
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
@@ -19,9 +20,9 @@ from kev_mlx.models.prefixes import kept_prefixes
 
 
 class DiskEmbedding:
-    """A pass only gathers rows of the table, so it can stay memory-mapped."""
+    """A pass only gathers rows of the table, so it can stay on disk."""
 
-    def __init__(self, table: NDArray[Any]) -> None:
+    def __init__(self, table: NDArray[Any] | EmbeddingFile) -> None:
         self.table = table
 
     def __call__(self, tokens: Indices) -> mx.array:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from kev_convert.files import say
+from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
 from kev_mlx.records.data import Record, read_labelled

@@ -8,8 +8,7 @@ from statistics import fmean
 
 from rich.console import Console
 
-from kev_convert.console import LOG_SECONDS
-from kev_convert.files import say
+from kev_convert.console import LOG_SECONDS, say
 from kev_mlx.training.trainer import Step
 
 SMOOTHED_STEPS = 20

@@ -10,7 +10,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from kev_convert.files import require_vacant, say
+from kev_convert.console import say
+from kev_convert.files import require_vacant
 from kev_mlx.engine.runner import OUT_OF_MEMORY
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.metrics import headline_only

@@ -11,7 +11,8 @@ from mlx.utils import tree_unflatten
 
 from kev_convert import Adapter, ArrayWeights, Head, Precision, open_base, open_checkpoint, write_release
 from kev_convert.backbone import EMBEDDING
-from kev_convert.files import say, sha256
+from kev_convert.console import say
+from kev_convert.digests import sha256
 from kev_convert.formats.adapter import ADAPTER_WEIGHTS
 from kev_convert.formats.head import HEAD
 from kev_convert.precision import to_mlx
@@ -75,7 +76,7 @@ class Start:
         precision = Precision(recipe.dtype, recipe.bits)
         names = [name for name in self.geometry.tensor_shapes() if name != EMBEDDING or not recipe.lora]
         weights = {part: to_mlx(x) for name in names for part, x in precision.encode(name, self.source.read(name))}
-        backbone = Backbone(self.geometry, DiskEmbedding(self.source.stored[EMBEDDING].map()))
+        backbone = Backbone(self.geometry, DiskEmbedding(self.source.embedding()))
         if not recipe.lora:
             backbone.embed_tokens = TrainedEmbedding(self.geometry.vocab_size, self.geometry.hidden_size)
         backbone.load(weights, recipe.bits)

@@ -11,6 +11,7 @@ import kev_convert
 import kev_mlx
 from kev_convert import RELEASES, CheckpointError, Precision, RandomModel, geometry_config, read_geometry
 from kev_convert.converted import mlx_lm_prefix
+from kev_convert.embedding import EmbeddingFile
 from kev_convert.formats.tokenizer import read_tokenizer
 from kev_kernels.tree import Segment, Tree
 from kev_mlx.models import Backbone, DiskEmbedding
@@ -58,7 +59,7 @@ def test_only_matmul_operands_are_narrowed_and_they_are_rounded_once(dtype, lora
     for name, array in narrow.weights().items():
         assert array.dtype == (getattr(mx, dtype) if array.ndim == 2 else mx.float32)
         assert mx.array_equal(array, mx.array(wide.read(name)).astype(array.dtype)), name
-    assert isinstance(narrow.embedding(), np.memmap)
+    assert isinstance(narrow.embedding(), EmbeddingFile)
     assert narrow.embedding().dtype.name == dtype
     assert {array.dtype for array in narrow.head().values()} == {mx.float32}
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from kev_convert.errors import CheckpointError
-from kev_convert.files import read_json, write_json
+from kev_convert.files import write_json
+from kev_convert.formats.reading import read_json
 from kev_convert.formats.tensors import Array, open_tensors, write_tensors
 from kev_convert.geometry import Geometry
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kev_convert.errors import CheckpointError
-from kev_convert.files import read_json
+from kev_convert.formats.reading import read_json
 from kev_convert.geometry import DeltaGeometry, Geometry
 
 CONFIG = "config.json"

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from kev_convert.errors import CheckpointError
-from kev_convert.files import damaged, read_json, write_json
+from kev_convert.files import write_json
 from kev_convert.formats.head import checked_temperature
+from kev_convert.formats.reading import damaged, read_json
 from kev_convert.precision import GROUP_SIZE, Precision
 from kev_convert.store.origin import MANIFEST
 from kev_convert.store.releases import DEMO_BASE
@@ -52,6 +53,7 @@ class Manifest:
     group_size: int = GROUP_SIZE
     check: Check | None = None
     provenance: Provenance = field(default_factory=Provenance)
+    sha256: dict[str, str] = field(default_factory=dict)  # of each file that decides the answers; 0.1.0 wrote none
 
     @property
     def precision(self) -> Precision:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from kev_convert.errors import CheckpointError
-from kev_convert.files import damaged, require, write_json
+from kev_convert.files import write_json
+from kev_convert.formats.reading import damaged, require
 
 Array = NDArray[Any]
 Blocks = Iterable[tuple[str, Array]]  # (tensor name, its next rows)
@@ -65,9 +66,6 @@ class StoredTensor:
         if values.size != (stop - start) * width:
             raise damaged(self.path, f"it ends within {self.name}")
         return values.reshape(stop - start, *self.shape[1:])
-
-    def map(self) -> np.memmap[Any, Any]:
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape)
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[slice]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from kev_convert.errors import CheckpointError
-from kev_convert.files import damaged, read_json, require, write_json
+from kev_convert.files import write_json
+from kev_convert.formats.reading import damaged, read_json, require
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # What training used. The Qwen3.5 bases' own files join combining marks to words, which gives other tokens.

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from kev_convert.errors import CheckpointError
-from kev_convert.files import damaged, require
+from kev_convert.formats.reading import damaged, require
 from kev_convert.formats.tensors import Array
 
 _LEGACY_TYPES = {

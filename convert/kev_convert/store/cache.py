@@ -9,18 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
 
+from kev_convert.console import say
 from kev_convert.errors import CheckpointError
-from kev_convert.files import clear_abandoned, read_json, remove_folder, say, write_json
+from kev_convert.files import clear_abandoned, home, remove_folder, write_json
+from kev_convert.formats.reading import read_json
 from kev_convert.store.origin import HubId, locate, stamp
 
 PUBLISHED = "published"  # the name of a converted model that was fetched as it is
 _RECORD = "cached.json"
-
-
-def home() -> Path:
-    return Path(os.environ.get("KEV_MLX_HOME") or user_cache_path("kev-mlx")).expanduser()
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
+from kev_convert.console import say
 from kev_convert.errors import CheckpointError
-from kev_convert.files import say
 from kev_convert.formats.config import CONFIG
 from kev_convert.formats.head import HEAD
 from kev_convert.store.origin import MANIFEST, HubId, Origin

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
-from kev_convert.files import sha256
 from kev_convert.formats.head import HEAD
 from kev_convert.store.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
 

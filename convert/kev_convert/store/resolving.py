@@ -7,10 +7,11 @@ from pathlib import Path
 
 from kev_convert.backbone import shard_names
 from kev_convert.checkpoint import Checkpoint
+from kev_convert.console import say
 from kev_convert.conversion import Source, choose_precision, fetch_converted, require_space, write_converted
 from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
-from kev_convert.files import clear_abandoned, new_folder, require_vacant, say
+from kev_convert.files import clear_abandoned, new_folder, require_vacant
 from kev_convert.formats.config import CONFIG, load_geometry
 from kev_convert.formats.manifest import read_manifest
 from kev_convert.precision import Precision

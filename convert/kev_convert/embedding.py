@@ -1,0 +1,67 @@
+"""The embedding table, left on disk because a pass needs only a few of its rows."""
+
+import os
+import tempfile
+import weakref
+
+import numpy as np
+
+from kev_convert.digests import FileVersion, descriptor_sha256
+from kev_convert.errors import ModelChangedError
+from kev_convert.files import home
+from kev_convert.formats.tensors import Array, StoredTensor, row_blocks
+
+
+class EmbeddingFile:
+    """`table[tokens]` gives rows of the model that was opened, or raises `ModelChangedError`.
+
+    The file stays open, so renaming or deleting it changes nothing. It is read and not memory-mapped: if it were
+    overwritten in place, a mapping would give another model's rows, or kill the process with SIGBUS.
+    """
+
+    def __init__(self, tensor: StoredTensor, digest: str) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self._tensor, self._digest = tensor, digest
+        self._descriptor = os.open(tensor.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._checked: tuple[FileVersion | None, bool] = None, False  # a version, and whether it has that digest
+        self._copy: Array | None = None
+        self._verified_version()
+
+    def __getitem__(self, tokens: Array) -> Array:
+        """[T] -> [T, H], in the stored type."""
+        if self._copy is not None:
+            return np.asarray(self._copy[tokens])
+        distinct, places = np.unique(tokens, return_inverse=True)
+        if not ((distinct >= 0) & (distinct < self.shape[0])).all():
+            raise IndexError(f"a token is outside the table's {self.shape[0]} rows")
+        return self._read([slice(row, row + 1) for row in distinct.tolist()])[places]
+
+    def __array__(self, dtype: np.dtype[np.generic] | None = None, copy: bool | None = None) -> Array:
+        return np.concatenate([self._read([rows]) for rows in row_blocks(self.shape)], dtype=dtype)
+
+    def detach(self) -> None:
+        """Switch to a private copy, which survives the file being overwritten. Other threads may go on reading."""
+        if self._copy is None:
+            home().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=home()) as file:
+                file.writelines(self._read([rows]).view(np.uint8).data for rows in row_blocks(self.shape))
+                file.flush()
+                self._copy = np.memmap(file, self.dtype, "r", shape=self.shape)
+
+    def _read(self, ranges: list[slice]) -> Array:
+        size, offset = self.shape[1] * self.dtype.itemsize, self._tensor.offset
+        while True:
+            version = self._verified_version()
+            parts = [os.pread(self._descriptor, (r.stop - r.start) * size, offset + r.start * size) for r in ranges]
+            if FileVersion.of(self._descriptor) == version:
+                return np.frombuffer(b"".join(parts), self.dtype).reshape(-1, self.shape[1])
+
+    def _verified_version(self) -> FileVersion:
+        version, (checked, intact) = FileVersion.of(self._descriptor), self._checked
+        if version != checked:  # a new mode or link also changes the version, so the content decides
+            intact = descriptor_sha256(self._descriptor, self._tensor.path) == self._digest
+            self._checked = version, intact
+        if not intact:
+            raise ModelChangedError(f"{self._tensor.path} was overwritten while it was in use. Load the model again.")
+        return version
