@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -39,7 +40,7 @@ class Ours(Contender):
 
     def __init__(self, subject: Subject, kev: Kev) -> None:
         self.kev, self.dtype = kev, subject.manifest.dtype
-        self.weight_bytes = subject.weight_bytes
+        self.backbone, self.weight_bytes = kev.engine.runner.backbone, subject.weight_bytes
         self.pass_rows: list[int] = []  # of the latest run
 
     def run(self, decisions: Sequence[Decision]) -> list[Outcome]:
@@ -81,7 +82,7 @@ class MlxLm(Baseline):
     def __init__(self, subject: Subject, dtype: str) -> None:
         super().__init__(subject.head, dtype)
         self.method = on_mlx_thread(lambda: OnMlxLm(subject, dtype))
-        self.weight_bytes = self.method.weight_bytes
+        self.backbone, self.weight_bytes = self.method.backbone, self.method.weight_bytes
 
     def read(self, state: Tokens, questions: list[Question]) -> Reading:
         return on_mlx_thread(lambda: self.method.read(state, questions))
@@ -96,17 +97,20 @@ class PyTorch(Baseline):
     def __init__(self, subject: Subject, dtype: str, child: Child) -> None:
         super().__init__(subject.head, dtype)
         self._child = child
-        self.device: str = child.call("build", geometry_config(subject.geometry), dtype, "mps" if on_gpu() else "cpu")
-        child.call("set_weight", EMBEDDING, np.array(subject.embedding, np.float32))
+        self.device: str = self._call("build", geometry_config(subject.geometry), dtype, "mps" if on_gpu() else "cpu")
+        self._call("set_weight", EMBEDDING, np.array(subject.embedding, np.float32))
         for name, array in subject.weights.items():
-            child.call("set_weight", name, _in_numpy(array))
+            self._call("set_weight", name, _in_numpy(array))
 
     def read(self, state: Tokens, questions: list[Question]) -> Reading:
-        reading: Reading = self._child.call("read", state, questions)
+        reading: Reading = self._call("read", state, questions)
         return reading
 
     def forget(self) -> None:
-        self._child.call("forget")
+        self._call("forget")
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._child.call(f"kev_bench.on_torch:METHOD.{method}", *arguments)
 
 
 def baseline_dtype(ours: str) -> str:

@@ -1,103 +1,119 @@
-"""Counts that do not depend on the machine, for both MLX engines on their Metal paths. Nothing is computed."""
+"""Counts that do not depend on the machine: `python -m kev_bench.counts 0.8b standard rules`. Nothing is computed."""
 
 import math
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 import kev_convert
 from kev_bench.child import Child
-from kev_bench.contenders import Contender, MlxLm, Ours
-from kev_bench.results import Counts, Traces
+from kev_bench.contenders import MLX_LM, OURS, Contender, MlxLm, Ours
+from kev_bench.graphs import MATMULS, cost, placeholder
+from kev_bench.report import counts_table, table
+from kev_bench.results import Counts
 from kev_bench.subject import Subject
-from kev_bench.tracing import constant, operations, tally
+from kev_bench.tracing import evaluated
 from kev_bench.workloads import WORKLOADS, calls_of
-from kev_convert import Geometry, Precision
+from kev_convert import RELEASES, Geometry, Precision
 from kev_convert.backbone import EMBEDDING
 from kev_kernels.metal import METAL
+from kev_kernels.ops import OPS
 from kev_mlx.decision import Decision
 from kev_mlx.engine import on_mlx_thread
-from kev_mlx.protocol.encoder import Branch
 
+OURS_ON_OPS = f"{OURS}, ops route"
 MEMORY = 2**36  # assumed, so that what the cache keeps does not depend on the machine
 
 
-def trace(geometry: Geometry, workloads: Sequence[str]) -> Traces:
-    with closing(Child("kev_bench.tracing")) as child:
-        traces: Traces = child.call("trace_here", geometry, workloads)
-        return traces
+def count(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, Counts]]:
+    """By workload, then by engine."""
+    with closing(Child()) as child:
+        child.call("kev_bench.tracing:pretend_metal")
+        counts: dict[str, dict[str, Counts]] = child.call("kev_bench.counts:count_here", geometry, workloads)
+        return counts
 
 
-def trace_here(geometry: Geometry, workloads: Sequence[str]) -> Traces:
+def count_here(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, Counts]]:
     """Only after `tracing.pretend_metal`."""
     kev_convert.usable_memory = lambda: MEMORY
     subject = Subject.around(on_mlx_thread(lambda: _no_weights(geometry)), geometry, "float16")
-    kev, baseline = subject.start(METAL), MlxLm(subject, "bfloat16")
-    contenders = [Ours(subject, kev), baseline]
-    for backbone in (kev.engine.runner.backbone, baseline.method.backbone):
-        _watch(backbone.layers[0])
+    ours, on_ops = (Ours(subject, subject.start(route)) for route in (METAL, OPS))
+    contenders: dict[str, Ours | MlxLm] = {OURS: ours, OURS_ON_OPS: on_ops, MLX_LM: MlxLm(subject, "bfloat16")}
+    pass_rows: list[int] = []
+    for contender in contenders.values():
+        _watch(contender.backbone.layers[0], pass_rows)
 
-    def counts(workload: str, contender: Contender, as_one_question: bool = False) -> Counts:
-        calls = ([kev.plan(request) for request in call] for call in calls_of(workload, subject.tokenizer))
+    def counts(workload: str, contender: Contender) -> Counts:
+        calls = ([ours.kev.plan(request) for request in call] for call in calls_of(workload, subject.tokenizer))
         contender.forget()
         if WORKLOADS[workload].primed:
             contender.run(next(calls))
-        return _count(contender, [_one_question(d) if as_one_question else d for d in next(calls)])
+        return _count(contender, next(calls), pass_rows)
 
-    def per_question(contender: Contender) -> int:
-        """What it costs to ask the same tokens as five questions, not one."""
-        five, one = (counts("standard", contender, as_one).copied_bytes for as_one in (False, True))
-        return (five - one) // 4
-
-    return Traces(
-        layers=len(geometry.layer_types),
-        workloads={workload: {each.name: counts(workload, each) for each in contenders} for workload in workloads},
-        copied_bytes_per_question={each.name: per_question(each) for each in contenders},
-    )
+    return {workload: {name: counts(workload, each) for name, each in contenders.items()} for workload in workloads}
 
 
-def _count(contender: Contender, decisions: list[Decision]) -> Counts:
-    tally.clear()
-    operations.clear()
-    outcomes = contender.run(decisions)
+def _count(contender: Contender, decisions: list[Decision], pass_rows: list[int]) -> Counts:
+    on_mlx_thread(evaluated.clear)
+    pass_rows.clear()
+    answered_at: list[int] = []
+    if isinstance(contender, Ours):
+
+        def submit() -> list[Any]:  # on the MLX thread, so that no answer can come before its callback is set
+            futures = contender.kev.engine.submit([decision.prompt for decision in decisions])
+            for future in futures:
+                future.add_done_callback(lambda _: answered_at.append(len(evaluated)))
+            return futures
+
+        outcomes = [future.result() for future in on_mlx_thread(submit)]
+        on_mlx_thread(mx.synchronize)  # for the rest of that step, and the next, which finds nothing to do
+    else:
+        outcomes = contender.run(decisions)
+    launches, moved = on_mlx_thread(lambda: cost(evaluated))
+    later = evaluated[max(answered_at) :] if answered_at else []
+    before = on_mlx_thread(lambda: cost(evaluated[: -len(later)]))[0] if later else launches
     needed = sum(d.prompt.tokens - outcome.cached_tokens for d, outcome in zip(decisions, outcomes, strict=True))
     return Counts(
-        passes=tally["passes"],
-        rows=tally["rows"],
-        padded_rows=tally["rows"] - needed,
-        operations=operations.total(),
-        matmuls=operations["Matmul"] + operations["AddMM"],
-        copied_bytes=tally["copied_bytes"],
-        operations_by_kind=dict(operations.most_common()),
+        passes=len(pass_rows),
+        rows=sum(pass_rows),
+        padded_rows=max(0, sum(pass_rows) - needed),
+        launches=launches.total(),
+        launches_before_answer=before.total(),
+        matmuls=sum(launches[kind] for kind in MATMULS),
+        moved_bytes=moved.total(),
+        launches_by_kind=dict(launches.most_common()),
+        moved_bytes_by_kind=dict(moved.most_common()),
     )
 
 
 def _no_weights(geometry: Geometry) -> dict[str, mx.array]:
     plan = Precision("float16").plan(geometry)
     del plan[EMBEDDING]
-    return {name: constant(spec.shape, getattr(mx, str(spec.dtype))) for name, spec in plan.items()}
+    return {name: placeholder(spec.shape, getattr(mx, str(spec.dtype))) for name, spec in plan.items()}
 
 
-def _watch(layer: Any) -> None:
-    """Count what really enters a layer's matmuls, whatever its engine reports."""
-    mlp = layer.mlp
+def _watch(layer: Any, pass_rows: list[int]) -> None:
+    """Record the rows that really enter a layer's matmuls, whatever its engine reports."""
+    projection = layer.mlp.up_proj
 
     def watched(x: mx.array) -> Any:
-        tally.update(passes=1, rows=math.prod(x.shape[:-1]))
-        return mlp(x)
+        pass_rows.append(math.prod(x.shape[:-1]))
+        return projection(x)
 
-    layer.mlp = watched
+    layer.mlp.up_proj = watched
 
 
-def _one_question(decision: Decision) -> Decision:
-    tokens: list[int] = []
-    readouts: list[int] = []
-    for branch in decision.prompt.branches:
-        readouts += [len(tokens) + offset for offset in branch.readouts]
-        tokens += branch.tokens.tolist()
-    joined = Branch(np.array(tokens, np.int32), readouts)
-    return replace(decision, prompt=replace(decision.prompt, branches=[joined]))
+if __name__ == "__main__":
+    parser = ArgumentParser("python -m kev_bench.counts", description="Count launches and bytes on Metal, by kind.")
+    parser.add_argument("size", choices=RELEASES)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    arguments = parser.parse_args()
+    found = count(RELEASES[arguments.size].geometry, arguments.workloads)
+    for name, engines in found.items():
+        for engine, each in engines.items():
+            rows = ([kind, n, each.moved_bytes_by_kind.get(kind, 0)] for kind, n in each.launches_by_kind.items())
+            print(table([f"`{name}` on {engine}", "Launches", "Bytes"], rows), end="\n\n")
+    print(counts_table(found))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from statistics import median_low
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -52,7 +53,7 @@ def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
 def measure(
     workload: str, tokenizer: Tokenizer, ours: Ours, baselines: Sequence[Contender], repeats: int
 ) -> WorkloadResult:
-    kev, contenders, requests = ours.kev, [ours, *baselines], calls_of(workload, tokenizer)
+    kev, contenders, requests = ours.kev, [ours, *baselines], calls_of(workload, tokenizer, vary=True)
     for contender in contenders:
         contender.forget()
     if WORKLOADS[workload].primed:
@@ -65,9 +66,11 @@ def measure(
     for turn in range(1 + repeats):
         current, first = next(requests), turn % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
+            time.sleep(WORKLOADS[workload].pause)
             calls[contender.name].append(call(kev, contender, current))
         readouts = calls[ours.name][-1].readouts
-        floor.append(on_mlx_thread(partial(floor_seconds, kev.engine.runner, ours.pass_rows, readouts)))
+        if ours.pass_rows:
+            floor.append(on_mlx_thread(partial(floor_seconds, kev.engine.runner, ours.pass_rows, readouts)))
 
     engines = {contender.name: _summary(contender, calls[contender.name]) for contender in contenders}
     our_median = engines[ours.name].times.median_ms
@@ -80,12 +83,12 @@ def measure(
         if isinstance(baseline, MlxLm) and kev.engine.runner.backbone.geometry.delta and not on_gpu():
             with without_token_loop():
                 result.working_bytes_without_loop = call(kev, baseline, next(requests)).working_bytes
-    floor_times = Times.of(floor)
+    floor_times = Times.of(floor) if floor else None
     return WorkloadResult(
-        tokens=calls[ours.name][0].tokens,
+        tokens=median_low(each.tokens for each in calls[ours.name][1:]),
         engines=engines,
         floor=floor_times,
-        floor_ratio=our_median / floor_times.median_ms,
+        floor_ratio=our_median / floor_times.median_ms if floor_times else None,
     )
 
 

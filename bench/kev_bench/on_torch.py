@@ -11,7 +11,6 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 import transformers
 from transformers.initialization import no_init_weights
 
-from kev_bench.child import serve
 from kev_bench.two_pass import Floats, Tokens, TwoPass
 
 
@@ -37,12 +36,14 @@ class OnTorch(TwoPass):
         parameter = getattr(owner, attribute)
         parameter.copy_(torch.from_numpy(values).reshape(parameter.shape))
 
+    @torch.inference_mode()
     def read_state(self, chunks: list[Tokens]) -> Any:
         cache = transformers.DynamicCache(config=self._model.config)
         for chunk in chunks:
             self._forward(chunk[None], cache)
         return cache
 
+    @torch.inference_mode()
     def read_questions(self, cache: Any, tokens: Tokens, rows: list[int], offsets: list[int]) -> Floats:
         copies = copy.deepcopy(cache)
         copies.reorder_cache(torch.zeros(len(tokens), dtype=torch.long))
@@ -55,6 +56,4 @@ class OnTorch(TwoPass):
         return self._model(ids, None, None, cache, use_cache=True).last_hidden_state
 
 
-if __name__ == "__main__":
-    with torch.inference_mode():
-        serve(OnTorch())
+METHOD = OnTorch()

@@ -38,7 +38,8 @@ def _draw(panel: Any, model: ModelResult) -> None:
         for engine, result in workload.engines.items():
             remark = " (answers disagree)" if result.disagrees else f" ({result.ratio:.1f}x)" if result.ratio else ""
             marks[engine] = result.times, remark
-        marks[FLOOR] = workload.floor, ""
+        if workload.floor:
+            marks[FLOOR] = workload.floor, ""
         if place % 2 == 0:
             panel.axhspan(place - 0.5, place + 0.5, color="#f2f2f2", zorder=0)
         for line, (engine, (times, remark)) in enumerate(marks.items(), 1):

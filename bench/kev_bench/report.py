@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kev_bench.contenders import OURS
 from kev_bench.plan import PREDECESSORS
-from kev_bench.results import EngineResult, Generation, Growth, Member, ModelResult, Results, Scaling, Times
+from kev_bench.results import Counts, EngineResult, Generation, Growth, Member, ModelResult, Results, Scaling, Times
+from kev_bench.workloads import CORE_WORKLOADS
 from kev_mlx.records.files import printable
 
 # Upstream's PyTorch path on an M5, Qwen3.5 then Qwen3, in milliseconds. From Kev's README of September 2026.
@@ -27,7 +28,8 @@ def _blocks(results: Results) -> Iterator[str]:
         yield "Precision: " + ", ".join(f"{engine} {kind}" for engine, kind in model.precisions.items()) + "."
         yield from _times(model, results.repeats)
         yield from _memory(model)
-        yield from _counts(model)
+        yield f"Counts for one call on Metal, at all {model.depth} layers. They are traced, not run."
+        yield counts_table(model.counts)
         yield from _kernels(model)
     if results.generations:
         yield from _generations(results.generations)
@@ -54,11 +56,13 @@ def _times(model: ModelResult, repeats: int) -> Iterator[str]:
         for engine, result in workload.engines.items():
             lead = [f"`{name}`", workload.tokens] if engine == OURS else ["", ""]
             rows.append([*lead, engine, *_spread(result.times), *_verdict(result)])
-        share = f"{1 / workload.floor_ratio:.0%} of ours ({workload.floor_ratio:.2f}x)"
-        rows.append(["", "", "matmul floor", *_spread(workload.floor), share, ""])
+        if workload.floor and workload.floor_ratio:
+            share = f"{1 / workload.floor_ratio:.0%} of ours ({workload.floor_ratio:.2f}x)"
+            rows.append(["", "", "matmul floor", *_spread(workload.floor), share, ""])
     yield table(["Workload", "Tokens", "Engine", "Median", "Spread", "First call", "Ratio", "Difference"], rows)
     if means := [f"**{mean:.2f}x** against {engine}" for engine, mean in model.geometric_means.items()]:
-        yield f"Geometric mean of {', '.join(f'`{name}`' for name in model.workloads)}: {', '.join(means)}."
+        names = ", ".join(f"`{name}`" for name in model.workloads if name in CORE_WORKLOADS)
+        yield f"Geometric mean of {names}: {', '.join(means)}."
 
 
 def _spread(times: Times) -> list[str]:
@@ -89,19 +93,17 @@ def _memory(model: ModelResult) -> Iterator[str]:
     yield table(["Workload", "Engine", "Working", "Without its per-token CPU loop", "Peak", "Ours over theirs"], rows)
 
 
-def _counts(model: ModelResult) -> Iterator[str]:
-    yield f"Counts on each engine's Metal path, at all {model.traces.layers} layers. They are traced, not run."
+def counts_table(counts: dict[str, dict[str, Counts]]) -> str:
     rows = [
         [
-            *(f"`{name}`" if engine == OURS else "", engine),
-            *(each.passes, each.rows, each.padded_rows, each.operations, each.matmuls, _megabytes(each.copied_bytes)),
+            *(f"`{name}`" if engine == OURS else "", engine, each.passes, each.rows, each.padded_rows),
+            *(each.launches, each.launches_before_answer, each.matmuls, _megabytes(each.moved_bytes)),
         ]
-        for name, engines in model.traces.workloads.items()
+        for name, engines in counts.items()
         for engine, each in engines.items()
     ]
-    yield table(["Workload", "Engine", "Passes", "Rows", "Padded rows", "Operations", "Matmuls", "MB copied"], rows)
-    copies = ", ".join(f"{engine} {size:,}" for engine, size in model.traces.copied_bytes_per_question.items())
-    yield f"Bytes of cache copied per question on `standard`: {copies}."
+    work = ["Launches", "Before the answer", "Matmuls", "MB outside matmuls"]
+    return table(["Workload", "Engine", "Passes", "Rows", "Padded rows", *work], rows)
 
 
 def _kernels(model: ModelResult) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from kev_bench.workloads import CORE_WORKLOADS
 from kev_kernels.verdicts import Verdict
 
 
@@ -35,26 +36,24 @@ class EngineResult(BaseModel):
 
 
 class WorkloadResult(BaseModel):
-    tokens: int
+    tokens: int  # the median of the timed calls
     engines: dict[str, EngineResult]  # ours first
-    floor: Times
-    floor_ratio: float  # our median over the floor's
+    floor: Times | None  # None if we computed no rows
+    floor_ratio: float | None  # our median over the floor's
 
 
 class Counts(BaseModel):
+    """One call of a workload on Metal."""
+
     passes: int
     rows: int
     padded_rows: int
-    operations: int
+    launches: int
+    launches_before_answer: int
     matmuls: int
-    copied_bytes: int
-    operations_by_kind: dict[str, int]  # Kernel: a custom kernel, a compiled function or an mx.fast call
-
-
-class Traces(BaseModel):
-    layers: int
-    workloads: dict[str, dict[str, Counts]]  # by workload, then by engine
-    copied_bytes_per_question: dict[str, int]  # by engine
+    moved_bytes: int  # read and written outside the matmuls
+    launches_by_kind: dict[str, int]
+    moved_bytes_by_kind: dict[str, int]
 
 
 class ModelResult(BaseModel):
@@ -64,17 +63,18 @@ class ModelResult(BaseModel):
     precisions: dict[str, str]  # by engine
     workloads: dict[str, WorkloadResult]
     geometric_means: dict[str, float]  # by baseline; none for one that disagrees on any workload
-    traces: Traces
+    counts: dict[str, dict[str, Counts]]  # by workload, then by engine; at the whole depth
     kernels: list[Verdict]
 
 
 def geometric_means(workloads: dict[str, WorkloadResult]) -> dict[str, float]:
     ratios: dict[str, list[float]] = {}
-    for workload in workloads.values():
+    core = [workload for name, workload in workloads.items() if name in CORE_WORKLOADS]
+    for workload in core:
         for name, engine in workload.engines.items():
             if engine.ratio is not None:
                 ratios.setdefault(name, []).append(engine.ratio)
-    return {name: geometric_mean(each) for name, each in ratios.items() if len(each) == len(workloads)}
+    return {name: geometric_mean(each) for name, each in ratios.items() if len(each) == len(core)}
 
 
 class Member(BaseModel):

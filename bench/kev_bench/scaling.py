@@ -42,7 +42,7 @@ def more_questions(subject: Subject, ours: Ours) -> list[Growth]:
 def longer_states(dtype: str) -> list[Growth]:
     subject = Subject.random(SMALL, dtype)
     ours, texts = Ours(subject, subject.start()), Texts(subject.tokenizer, seed="states")
-    return [_growth(subject, ours, n, n, request(texts.state(n), texts.choices(5))) for n in STATE_LENGTHS]
+    return [_growth(subject, ours, n, n, request(texts.state(n), texts.standard_questions())) for n in STATE_LENGTHS]
 
 
 def shared_preamble(subject: Subject, ours: Ours) -> list[Ticket]:
@@ -50,7 +50,7 @@ def shared_preamble(subject: Subject, ours: Ours) -> list[Ticket]:
     preamble, tickets = texts.state(PREAMBLE), []
     ours.forget()
     for _ in range(3):
-        answered = call(ours.kev, ours, [request(preamble + texts.words(25), texts.choices(3, tokens=25))])
+        answered = call(ours.kev, ours, [request(preamble + texts.words(25), texts.ticket_questions())])
         tickets.append(Ticket(tokens=answered.tokens, rows=sum(ours.pass_rows)))
     return tickets
 

@@ -11,7 +11,7 @@ import kev_convert
 from kev_bench import scaling
 from kev_bench.child import Child, ChildError
 from kev_bench.contenders import MLX_LM, OURS, PYTORCH, Contender, MlxLm, Ours, PyTorch, baseline_dtype
-from kev_bench.counts import trace
+from kev_bench.counts import count
 from kev_bench.generations import compare
 from kev_bench.machine import describe_machine
 from kev_bench.measure import measure
@@ -76,7 +76,7 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
 
     if PYTORCH in plan.baselines:
         try:
-            with closing(Child("kev_bench.on_torch")) as child:
+            with closing(Child()) as child:
                 pytorch = PyTorch(subject, dtype, child)
                 precisions[PYTORCH] = f"{dtype} on {pytorch.device}"
                 run_the_rest([*baselines, pytorch])
@@ -84,11 +84,11 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
             notes.append(f"The pytorch baseline failed on {model.name}, and the run went on without it: {error}.")
     run_the_rest(baselines)
 
-    say(f"{model.name}: counting operations")
+    say(f"{model.name}: counting launches")
     try:
-        traces = trace(model.whole, model.workloads)
+        counts = count(model.whole, model.workloads)
     except ChildError as error:
-        raise KevError(f"The operations could not be counted: {error}.") from None
+        raise KevError(f"The launches could not be counted: {error}.") from None
     return ModelResult(
         name=model.name,
         layers=len(model.geometry.layer_types),
@@ -96,7 +96,7 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
         precisions=precisions,
         workloads=workloads,
         geometric_means=geometric_means(workloads),
-        traces=traces,
+        counts=counts,
         kernels=verdicts(*mixer_shapes(model.geometry), getattr(mx, plan.dtype)),
     )
 

@@ -11,6 +11,7 @@ from kev_mlx.errors import KevError
 
 CHART_TYPES = (".png", ".svg", ".pdf")
 STANDARD_OUTPUT = Path("-")
+WORKLOAD_NAMES = "ticket, standard, repeat, rules, document, transcript, crowd, pause, uneven, preamble, retry, all."
 
 
 def bench(
@@ -22,7 +23,7 @@ def bench(
     ] = None,
     workloads: Annotated[
         list[str] | None,
-        Option(metavar="A,B", help="ticket, standard, repeat, rules, document, transcript, crowd, all."),
+        Option(metavar="A,B", help=WORKLOAD_NAMES),
     ] = None,
     baselines: Annotated[
         list[str] | None, Option(metavar="A,B", help="mlx-lm, pytorch or none. Default: those that are installed.")

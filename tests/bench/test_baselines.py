@@ -40,20 +40,18 @@ def test_mlx_lm_gives_upstreams_recorded_answers(name):
 
 @NEEDS_TORCH
 def test_pytorch_gives_upstreams_recorded_answers():
-    with closing(Child("kev_bench.on_torch")) as child:
+    with closing(Child()) as child:
         for name in golden.CHECKPOINTS:
-            child.call("forget")
+            child.call("kev_bench.on_torch:METHOD.forget")
             subject = golden_subject(name)
             check_recorded_answers(name, subject, PyTorch(subject, "float32", child))
 
 
-def test_pytorchs_process_imports_nothing_that_loads_our_blas(tmp_path, monkeypatch):
-    (tmp_path / "asks.py").write_text(
-        "import sys, kev_bench.child, kev_bench.two_pass\nkev_bench.child.serve(sys.modules)\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with closing(Child("asks")) as child:
-        loaded = {name: child.call("__contains__", name) for name in ("numpy", "kev_mlx", "scipy_openblas32")}
+def test_pytorchs_process_imports_nothing_that_loads_our_blas():
+    with closing(Child()) as child:
+        child.call("kev_bench.two_pass:Reading", [], 0)
+        names = ("numpy", "kev_mlx", "scipy_openblas32")
+        loaded = {name: child.call("sys:modules.__contains__", name) for name in names}
     assert loaded == {"numpy": True, "kev_mlx": False, "scipy_openblas32": False}
 
 

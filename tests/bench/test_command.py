@@ -5,7 +5,6 @@ from typer.testing import CliRunner
 
 from kev_bench import measure, plan, scaling, startup, suite
 from kev_bench.child import Child
-from kev_bench.results import Traces
 from kev_kernels.device import on_gpu
 from kev_mlx.cli import app
 from kev_mlx.errors import KevError
@@ -22,7 +21,7 @@ def bench(*arguments):
 @pytest.fixture
 def untraced(monkeypatch):
     """Tracing starts a process, which takes seconds."""
-    monkeypatch.setattr(suite, "trace", lambda *_: Traces(layers=0, workloads={}, copied_bytes_per_question={}))
+    monkeypatch.setattr(suite, "count", lambda *_: {})
 
 
 def test_a_whole_run_as_tables_json_and_a_chart(tiny_releases, tmp_path, monkeypatch):
@@ -76,7 +75,7 @@ def test_disagreement_fails_the_command_after_the_report(untraced, monkeypatch):
 def test_the_run_outlives_a_broken_pytorch(untraced, monkeypatch):
     monkeypatch.setattr(plan, "_has_pytorch", lambda: True)
     monkeypatch.setattr(suite, "describe_machine", lambda with_pytorch: {})
-    monkeypatch.setattr(suite, "Child", lambda _: Child("kev_bench.two_pass"))  # it exits without serving
+    monkeypatch.setattr(Child, "call", lambda self, *_, call=Child.call: call(self, "sys:exit", 3))
     saved = json.loads(bench(*REAL, *QUICK, "--json", "-").stdout)
     assert list(saved["models"][0]["workloads"]["ticket"]["engines"]) == ["kev-mlx", "mlx-lm"]
     assert "pytorch baseline failed" in saved["notes"][-1]

@@ -6,14 +6,12 @@ import pytest
 
 from kev_bench import scaling
 from kev_bench.contenders import MlxLm, Ours
-from kev_bench.counts import trace
 from kev_bench.floor import products
 from kev_bench.measure import call, measure
 from kev_bench.report import markdown
-from kev_bench.results import ModelResult, Results, Times, Traces, geometric_means
+from kev_bench.results import ModelResult, Results, Times, geometric_means
 from kev_bench.subject import Subject
 from kev_bench.workloads import calls_of
-from kev_convert import RELEASES
 from kev_kernels.device import on_gpu
 from kev_kernels.verdicts import Timing, Verdict
 from kev_mlx.models.linear import Linear
@@ -27,7 +25,7 @@ def results_of(workloads, kernels=()):
         precisions={},
         workloads=workloads,
         geometric_means=geometric_means(workloads),
-        traces=Traces(layers=4, workloads={}, copied_bytes_per_question={}),
+        counts={},
         kernels=kernels,
     )
     return Results(machine={}, repeats=1, caveats=[], notes=[], models=[model])
@@ -75,7 +73,7 @@ def test_no_ratio_between_engines_that_disagree(subject, ours, baseline, factor)
     good, bad = (measure("ticket", subject.tokenizer, ours, [each], repeats=1) for each in (baseline, other))
     assert bad.engines["mlx-lm"].ratio is None
 
-    mixed, fine = results_of({"good": good, "bad": bad}), results_of({"good": good, "also": good})
+    mixed, fine = results_of({"ticket": good, "rules": bad}), results_of({"ticket": good, "rules": good})
     assert mixed.disagrees and not fine.disagrees
     assert fine.models[0].geometric_means == {"mlx-lm": pytest.approx(good.engines["mlx-lm"].ratio)}
     assert "Geometric mean" in markdown(fine)
@@ -102,19 +100,10 @@ def test_the_floor_multiplies_the_rows_that_our_passes_do(subject, ours, workloa
     assert floor == multiplied and set(floor.values()) == {answered.tokens, answered.readouts}
 
 
-def test_counts_at_the_real_dimensions():
-    traces = trace(RELEASES["0.8b"].geometry, ["standard", "rules"])
-    ours, theirs = traces.workloads["standard"].values()
-    assert (ours.passes, ours.rows, ours.padded_rows, ours.matmuls) == (1, 350, 0, 186)
-    assert (theirs.passes, theirs.rows, theirs.matmuls) == (2, 350, 2 * 186 - 5)  # the state's last layer stops early
-    assert 1400 < theirs.operations < 1650 and 186 < ours.operations < theirs.operations / 3
-
-    ours, theirs = traces.workloads["rules"].values()
-    assert ours.padded_rows == 0 < theirs.padded_rows == theirs.rows - ours.rows
-
-    matrices, keys_and_values = 18 * 16 * 128 * 128 * 4, 6 * 2 * 2 * 256 * 230 * 2
-    assert traces.copied_bytes_per_question["kev-mlx"] == 0
-    assert traces.copied_bytes_per_question["mlx-lm"] > matrices + keys_and_values
+def test_only_the_core_workloads_enter_the_mean(subject, ours, baseline):
+    ticket, retry = (measure(name, subject.tokenizer, ours, [baseline], repeats=1) for name in ("ticket", "retry"))
+    means = geometric_means({"ticket": ticket, "retry": retry})
+    assert means == {"mlx-lm": pytest.approx(ticket.engines["mlx-lm"].ratio)}
 
 
 def test_the_third_ticket_does_not_compute_its_preamble(subject, ours):

@@ -64,7 +64,7 @@ def test_generations_are_cut_to_the_same_share_of_their_depths(machine, layers, 
 
 def test_names_may_be_repeated_or_joined_by_commas():
     options = Options(["4B, 0.8b", "4b", "8b"], ["crowd", "all"])
-    assert options.sizes == ["4b", "0.8b", "8b"] and options.workloads == ["crowd", *ALL[:-1]]
+    assert options.sizes == ["4b", "0.8b", "8b"] and options.workloads == ["crowd", *ALL[:6], *ALL[7:]]
 
 
 @pytest.mark.parametrize(

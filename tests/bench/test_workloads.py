@@ -18,12 +18,12 @@ TOKENIZERS = {
 }
 
 
-def prompts(workload, tokenizer, calls):
+def prompts(workload, tokenizer, calls, vary=False):
     def encode(request):
         questions = Request.parse(request).questions
         return Encoder(tokenizer).encode(request["state"], {n: render_question(n, q) for n, q in questions.items()})
 
-    return [list(map(encode, call)) for call in islice(calls_of(workload, tokenizer), calls)]
+    return [list(map(encode, call)) for call in islice(calls_of(workload, tokenizer, vary), calls)]
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
@@ -32,6 +32,7 @@ def prompts(workload, tokenizer, calls):
     [
         ("ticket", 1, 25, 3, 100),
         ("standard", 1, 230, 5, 350),
+        ("uneven", 1, 230, 5, 350),
         ("repeat", 1, 230, 5, 350),
         ("document", 1, 8000, 5, 8120),
         ("transcript", 1, 2000, 3, 2072),
@@ -50,7 +51,14 @@ def test_rules_are_yes_no_questions_of_unequal_length():
     assert len({len(branch.tokens) for branch in prompt.branches}) == 8
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", ["ticket", "standard", "repeat"])
+def test_timed_calls_vary_in_length_around_the_nominal_one(workload):
+    [[nominal]] = prompts(workload, TOKENIZERS["random"], 1)
+    lengths = [prompt.tokens for [prompt] in prompts(workload, TOKENIZERS["random"], 6, vary=True)]
+    assert len(set(lengths)) > 2 and all(abs(length / nominal.tokens - 1) < 0.05 for length in lengths)
+
+
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name != "retry"])
 def test_calls_are_seeded_and_new_where_they_should_be(workload):
     first, second = (list(islice(calls_of(workload, TOKENIZERS["random"]), 3)) for _ in range(2))
     assert first == second
