@@ -2,31 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 import kev_convert
-from kev_convert import Converted, Geometry
+from kev_convert import Converted
 from kev_convert.console import say
 from kev_convert.store.releases import NOT_KEV
 from kev_kernels.choice import choose_route
-from kev_kernels.device import on_gpu
 from kev_kernels.route import Route
-from kev_kernels.shapes import mixer_shapes
-from kev_kernels.tree import Segment
 from kev_mlx.engine import Engine, on_mlx_thread
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.runner import Runner
 from kev_mlx.kev import Kev
-from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.models import Backbone
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.settings import Settings
 
-BUFFER_POOL_BYTES = 2**30  # uncapped, MLX keeps a freed buffer of every size that it has ever used
 MOST_CACHE_BYTES = 8 * 2**30
 
 
@@ -62,49 +56,22 @@ def default_model() -> str:
 def open_converted(converted: Converted, settings: Settings, route: Route | None = None) -> Kev:
     encoder = Encoder(converted.tokenizer(), date_facts=settings.date_facts, truncate_states=settings.truncate_states)
     dtype = getattr(mx, settings.dtype or converted.manifest.dtype)
-    route = route or route_for(converted.geometry, dtype)
+    route = route or choose_route(converted.geometry.kernel_shapes(), dtype)
 
     def build() -> Engine:
-        backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()))
-        backbone.load(converted.weights(), converted.manifest.bits)
-        return start_engine(backbone, converted.head(), dtype, route, settings)
+        return start_engine(Backbone.from_converted(converted), converted.head(), dtype, route, settings)
 
     engine = on_mlx_thread(build)
     converted.require_unchanged()
     return Kev(converted.manifest, settings, encoder, engine)
 
 
-def route_for(geometry: Geometry, dtype: mx.Dtype) -> Route:
-    """The kernels that have proved right and fastest on this machine."""
-    return choose_route(*mixer_shapes(geometry), dtype)
-
-
 def start_engine(
     backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route, settings: Settings
 ) -> Engine:
     """Call this on the MLX thread."""
-    limit_memory()
-    runner = Runner(backbone, PointerHead.from_weights(head), dtype, route)
-    mx.eval(backbone.parameters(), runner.head.parameters())
-    if on_gpu():  # the CPU has no kernels to build
-        _warm_up(runner)
+    runner = Runner.start(backbone, head, dtype, route)
     # A third of what the loaded models leave; passes and other programs need the rest.
     spare = min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - mx.get_active_memory()) // 3)
     capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)
     return Engine(runner, PrefixCache(capacity, settings.cache_states), settings)
-
-
-def limit_memory() -> None:
-    mx.set_cache_limit(BUFFER_POOL_BYTES)
-    if working_set := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(int(working_set))  # or macOS may page the weights out between requests
-
-
-def _warm_up(runner: Runner) -> None:
-    """A new state and then a cached one, so that no request waits for their kernels to be built."""
-    tokens = np.arange(4, dtype=np.int32)
-    trunk = Segment(tokens, keep=True)
-    with suppress(OverflowError):  # requests will meet it too, and be repeated in fp32
-        _, prefixes = runner.run([trunk, Segment(tokens, trunk, [2, 3])], wide=False)
-        readouts, _ = runner.run([Segment(tokens, prefixes[trunk], [2, 3])], wide=False)
-        runner.logits(readouts, [1])

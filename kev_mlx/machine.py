@@ -1,9 +1,26 @@
-"""Whether MLX can run on this machine at all."""
+"""Whether MLX can run on this machine, and what must be set before it starts."""
 
+import os
 import platform
 import subprocess
+import sys
+from importlib import import_module
 
 from kev_mlx.errors import KevError
+
+MLX_VARIABLES = {
+    "MLX_ENABLE_TF32": "0",  # or an M5 rounds fp32 matmuls to TF32
+    # macOS takes wired memory back from a GPU that has idled for about two seconds, unless MLX keeps asking for it.
+    "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS": "1000",
+}
+
+
+def prepare_for_mlx() -> None:
+    """Call this before MLX is first used. A variable that the user has set is left alone."""
+    for name, value in MLX_VARIABLES.items():
+        os.environ.setdefault(name, value)
+    if sys.platform == "linux":  # puts OpenBLAS ahead of the BLAS in MLX's wheel, which is tens of times slower
+        import_module("scipy_openblas32")
 
 
 def require_mlx() -> None:

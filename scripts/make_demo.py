@@ -15,9 +15,10 @@ from make_tickets import json_lines, make_contrast, make_drill, make_moody, make
 from ticket_phrases import UNKNOWN_WORD
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from kev_convert import ArrayWeights, DeltaGeometry, Geometry, Head, RandomModel, write_release
+from kev_convert import ArrayWeights, Geometry, Head, RandomModel, write_release
 from kev_convert.files import require_vacant
 from kev_convert.store.releases import DEMO_BASE
+from kev_kernels.shapes import DeltaShape
 from kev_mlx.protocol.encoder import DELIMITERS
 from kev_mlx.training.augment import NONE_OPTIONS
 from kev_mlx.training.run import train
@@ -62,7 +63,7 @@ def write_untrained(folder: Path, tokenizer: Tokenizer) -> None:
         rotary_dim=8,
         rope_theta=1e7,
         norm_eps=1e-6,
-        delta=DeltaGeometry(key_heads=2, value_heads=2, key_dim=32, value_dim=32, conv_width=4),
+        delta=DeltaShape(key_heads=2, value_heads=2, key_dim=32, value_dim=32, conv_width=4),
     )
     random = RandomModel(geometry)
     # Scaled so that a read-out row starts with more of its context in it than of its own token.

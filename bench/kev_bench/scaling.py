@@ -7,7 +7,8 @@ from kev_bench.measure import call
 from kev_bench.results import Growth, Ticket
 from kev_bench.subject import VOCABULARY, Subject
 from kev_bench.workloads import Request, Texts, request
-from kev_convert import DeltaGeometry, Geometry
+from kev_convert import Geometry
+from kev_kernels.shapes import DeltaShape
 from kev_mlx.protocol.encoder import MAX_STATE_TOKENS
 
 QUESTION_COUNTS = (10, 100, 1000)
@@ -27,7 +28,7 @@ SMALL = Geometry(
     rotary_dim=16,
     rope_theta=1e7,
     norm_eps=1e-6,
-    delta=DeltaGeometry(key_heads=2, value_heads=2, key_dim=32, value_dim=32, conv_width=4),
+    delta=DeltaShape(key_heads=2, value_heads=2, key_dim=32, value_dim=32, conv_width=4),
 )
 
 

@@ -15,10 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from kev_convert import Converted, Geometry, Manifest, Precision, RandomModel
 from kev_convert.backbone import EMBEDDING
 from kev_convert.precision import to_mlx
+from kev_kernels.choice import choose_route
 from kev_kernels.route import Route
 from kev_mlx.engine import Engine, on_mlx_thread
 from kev_mlx.kev import Kev
-from kev_mlx.loading import route_for, start_engine
+from kev_mlx.loading import start_engine
 from kev_mlx.models import Backbone, DiskEmbedding
 from kev_mlx.protocol.encoder import DELIMITERS, Encoder
 from kev_mlx.settings import Settings
@@ -73,11 +74,10 @@ class Subject:
     def start(self, route: Route | None = None) -> Kev:
         """Our engine, as `kev_mlx.load` starts it."""
         settings, dtype = Settings.from_environment(), getattr(mx, self.manifest.dtype)
-        chosen = route or route_for(self.geometry, dtype)
+        chosen = route or choose_route(self.geometry.kernel_shapes(), dtype)
 
         def build() -> Engine:
-            backbone = Backbone(self.geometry, DiskEmbedding(self.embedding))
-            backbone.load(self.weights, self.manifest.bits)
+            backbone = Backbone(self.geometry, DiskEmbedding(self.embedding), self.weights, self.manifest.bits)
             head = {name: mx.array(tensor) for name, tensor in self.head.items()}
             return start_engine(backbone, head, dtype, chosen, settings)
 

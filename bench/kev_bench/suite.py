@@ -25,7 +25,6 @@ from kev_convert import Converted
 from kev_convert.console import say
 from kev_kernels.choice import verdicts
 from kev_kernels.device import on_gpu
-from kev_kernels.shapes import mixer_shapes
 from kev_mlx.errors import KevError
 
 RANDOM = "The weights are random, at the real models' dimensions. `--model` measures a real checkpoint."
@@ -97,7 +96,7 @@ def _run_model(model: Model, plan: Plan, notes: list[str]) -> ModelResult:
         workloads=workloads,
         geometric_means=geometric_means(workloads),
         counts=counts,
-        kernels=verdicts(*mixer_shapes(model.geometry), getattr(mx, plan.dtype)),
+        kernels=verdicts(model.geometry.kernel_shapes(), getattr(mx, plan.dtype)),
     )
 
 

@@ -99,8 +99,7 @@ def _measure(name: str, subject: Subject, repeats: int, with_baseline: bool) -> 
 
 
 def _ours(subject: Subject, example: Example, repeats: int, recompute: bool) -> Steps:
-    backbone = Backbone(subject.geometry, DiskEmbedding(subject.embedding))
-    backbone.load(subject.weights, subject.manifest.bits)
+    backbone = Backbone(subject.geometry, DiskEmbedding(subject.embedding), subject.weights, subject.manifest.bits)
     return _time(Network(backbone, _head(subject)), subject, [example], 1, repeats, recompute)
 
 

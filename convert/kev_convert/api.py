@@ -9,7 +9,7 @@ from kev_convert.formats.adapter import Adapter
 from kev_convert.formats.config import geometry_config, read_geometry
 from kev_convert.formats.head import Head
 from kev_convert.formats.manifest import Check, Manifest
-from kev_convert.geometry import DeltaGeometry, Geometry
+from kev_convert.geometry import Geometry
 from kev_convert.precision import Precision
 from kev_convert.store.budget import default_dtype, default_model, memory_needed, usable_memory
 from kev_convert.store.cache import cached_entries, entries_of
@@ -28,7 +28,6 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Converted",
-    "DeltaGeometry",
     "Geometry",
     "Head",
     "Manifest",

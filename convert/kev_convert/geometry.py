@@ -3,21 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape
+
 Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class DeltaGeometry:
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
-
-    @property
-    def channels(self) -> int:
-        """Width of the convolution's input: all of q, then k, then v."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -33,7 +21,7 @@ class Geometry:
     rotary_dim: int
     rope_theta: float
     norm_eps: float
-    delta: DeltaGeometry | None = None
+    delta: DeltaShape | None = None
 
     @property
     def gated_attention(self) -> bool:
@@ -46,6 +34,11 @@ class Geometry:
     @property
     def qk_norm(self) -> bool:
         return self.architecture != "qwen2"
+
+    def kernel_shapes(self) -> list[KernelShape]:
+        """The sizes at which this model calls each Metal kernel."""
+        attention = AttentionShape(self.query_heads, self.kv_heads, self.head_dim)
+        return [self.delta, attention] if self.delta else [attention]
 
     def tensor_shapes(self) -> Shapes:
         """Every backbone tensor, by its name without a prefix, in MLX's layout."""

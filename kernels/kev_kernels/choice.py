@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 
 import mlx.core as mx
 
@@ -9,18 +10,16 @@ from kev_kernels.device import on_gpu
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
 from kev_kernels.route import DeltaInputs, DeltaWeights, Route
-from kev_kernels.shapes import AttentionShape, DeltaShape, attention_class, delta_class
+from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape, attention_class, delta_class
 from kev_kernels.tree import Reach, Recurrent, Tree
 from kev_kernels.verdicts import Verdict, verdict_on
-
-__all__ = ["AttentionShape", "DeltaShape", "Verdict", "choose_route", "verdicts", "why_only_ops"]
 
 log = logging.getLogger(__name__)
 
 
-def choose_route(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.Dtype) -> Route:
+def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
     """For a model whose matmuls are in `dtype`. A call in any other type or shape was not checked, and runs on ops."""
-    wins = {verdict.kernel: verdict.wins for verdict in verdicts(attention, delta, dtype)}
+    wins = {verdict.kernel: verdict.wins for verdict in verdicts(shapes, dtype)}
     if not any(wins.values()):
         return OPS
 
@@ -28,7 +27,7 @@ def choose_route(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.
         tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
     ) -> tuple[mx.array, Recurrent | None]:
         checked = (
-            DeltaShape.of(weights) == delta
+            DeltaShape.of(weights) in shapes
             and _all_of(dtype, *inputs)
             and _all_of(mx.float32, weights.conv, weights.a_log, weights.dt_bias, weights.norm)
             and (past is None or (past.tails.dtype, past.matrices.dtype) == (dtype, mx.float32))
@@ -37,18 +36,18 @@ def choose_route(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.
         return route.gated_delta(tree, inputs, weights, past)
 
     def attend(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        checked = AttentionShape.of(queries, keys) == attention and _all_of(dtype, queries, keys, values)
+        checked = AttentionShape.of(queries, keys) in shapes and _all_of(dtype, queries, keys, values)
         route = METAL if checked and attention_class(reach, len(keys)) in wins["attention"] else OPS
         return route.attention(reach, queries, keys, values)
 
-    return Route(gated_delta, attend)
+    return OPS._replace(gated_delta=gated_delta, attention=attend)
 
 
-def verdicts(attention: AttentionShape, delta: DeltaShape | None, dtype: mx.Dtype) -> list[Verdict]:
+def verdicts(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> list[Verdict]:
     """One for each of the model's kernels, or none if `why_only_ops` gives a reason."""
     if why_only_ops():
         return []
-    return [verdict_on(shape, dtype) for shape in (delta, attention) if shape]
+    return [verdict_on(shape, dtype) for shape in shapes]
 
 
 def why_only_ops() -> str | None:

@@ -1,25 +1,15 @@
-"""What differs between MLX's GPU and CPU back ends."""
-
-from collections.abc import Callable
-from functools import wraps
-from typing import ParamSpec, TypeVar
-
-import mlx.core as mx
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+"""The device that MLX runs on. MLX is imported on first use, so this module is quick to import."""
 
 
 def on_gpu() -> bool:
+    import mlx.core as mx
+
     return mx.default_device().type == mx.gpu
 
 
-def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Compile a function for any number of rows, on a GPU. On the CPU that costs a C++ build and gains nothing."""
-    compiled: Callable[Arguments, Result] = mx.compile(function, shapeless=True)
+def working_set_bytes() -> int | None:
+    """How much memory Metal recommends that a process give the GPU. None on any other device."""
+    import mlx.core as mx
 
-    @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (compiled if on_gpu() else function)(*args, **kwargs)
-
-    return call
+    size = mx.device_info().get("max_recommended_working_set_size")
+    return int(size) if size else None

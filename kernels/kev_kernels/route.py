@@ -1,4 +1,4 @@
-"""The two mixer operations, as each route must offer them."""
+"""The operations that each route implements."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,14 +28,28 @@ class DeltaWeights(NamedTuple):
     eps: float
 
 
+class Rope(NamedTuple):
+    """How a model normalises and rotates its query and key heads."""
+
+    head_dim: int
+    rotary_dim: int  # of these first dimensions, i is rotated with i + rotary_dim / 2
+    base: float
+    eps: float
+
+
 class Route(NamedTuple):
-    """Both operations return their first operand's type.
+    """One implementation of all that a layer does between its matmuls. Sums and norm weights are fp32."""
 
-    `gated_delta` is all of a layer between its input and output projections. It takes the state of each of
-    `tree.prefixes`, and returns [T, Hv * Dv] and the state of each of `tree.kept`; None stands for no such states.
-
-    `attention` takes queries [Q, Hq, D] and keys and values [N, Hkv, D] of one type, and returns [Q, Hq, D].
-    """
-
+    # All of DeltaNet between its input and output projections. It takes the state of each of `tree.prefixes`, and
+    # returns [T, Hv * Dv] and the state of each of `tree.kept`. None stands for no such states.
     gated_delta: Callable[[Tree, DeltaInputs, DeltaWeights, Recurrent | None], tuple[mx.array, Recurrent | None]]
+    # (reach, queries [Q, Hq, D], keys [N, Hkv, D], values [N, Hkv, D]) -> [Q, Hq, D], all of one type.
     attention: Callable[[Reach, mx.array, mx.array, mx.array], mx.array]
+    # (fp32 residual [T, H], update [T, H], weight [H], eps) -> their fp32 sum, and its RMS norm in the update's type.
+    add_norm: Callable[[mx.array, mx.array, mx.array, float], tuple[mx.array, mx.array]]
+    # (heads [T, H, D or more], weight [D] or None for no norm, positions [T], rope) -> [T, H, D].
+    # Only a head's first D values are read, because a gated query's projection holds its gate after them.
+    norm_rope: Callable[[mx.array, mx.array | None, mx.array, Rope], mx.array]
+    # (x, gate) -> x * silu(gate), and x * sigmoid(gate), in the gate's type.
+    silu_gated: Callable[[mx.array, mx.array], mx.array]
+    sigmoid_gated: Callable[[mx.array, mx.array], mx.array]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -39,6 +39,11 @@ class DeltaShape(NamedTuple):
     def kernel(self) -> str:
         return "gated_delta"
 
+    @property
+    def channels(self) -> int:
+        """Width of the convolution's input: all of q, then k, then v."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
     @classmethod
     def of(cls, weights: DeltaWeights) -> DeltaShape:
         (channels, width, _), value_heads, value_dim = weights.conv.shape, weights.a_log.size, weights.norm.size
@@ -49,10 +54,7 @@ class DeltaShape(NamedTuple):
         return f"{self.key_heads}/{self.value_heads} heads of {self.key_dim}x{self.value_dim}"
 
 
-def mixer_shapes(geometry: Any) -> tuple[AttentionShape, DeltaShape | None]:
-    """From a `kev_convert.Geometry`, whose fields have the same names."""
-    attention = AttentionShape._make(getattr(geometry, field) for field in AttentionShape._fields)
-    return attention, geometry.delta and DeltaShape._make(getattr(geometry.delta, f) for f in DeltaShape._fields)
+KernelShape = AttentionShape | DeltaShape
 
 
 def delta_class(tree: Tree) -> str:

@@ -9,8 +9,8 @@ C channels and W taps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -54,6 +54,13 @@ class Prefix:
 
     blocks: tuple[Block, ...]
     recurrent: Recurrent | None
+    depth: int | None = None  # how many layers it holds, if its pass stopped before the last
+    # By number of layers run: the hidden states of all its tokens, summed. Only for the depths that its pass pooled.
+    sums: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return sum(block.length for block in self.blocks)
 
     @cached_property
     def own_nbytes(self) -> int:

@@ -55,22 +55,18 @@ def _print_kernels(dtype: str, recheck: bool) -> None:
 
     import kev_convert
     from kev_kernels.choice import why_only_ops
-    from kev_kernels.route import Route
-    from kev_kernels.shapes import AttentionShape, DeltaShape, mixer_shapes
+    from kev_kernels.shapes import KernelShape
     from kev_kernels.verdicts import verdict_on
 
     print("\nMetal kernels. Plain MLX operations take the place of any that is not used.")
+    releases: dict[KernelShape, list[str]] = {}
+    for name, release in kev_convert.RELEASES.items():
+        for shape in release.geometry.kernel_shapes():
+            releases.setdefault(shape, []).append(name)
     if reason := why_only_ops():
-        for kernel in Route._fields:
+        for kernel in sorted({shape.kernel for shape in releases}):
             print(f"  {kernel}: not used: {reason}")
         return
-
-    releases: dict[AttentionShape | DeltaShape, list[str]] = {}
-    for name, release in kev_convert.RELEASES.items():
-        attention, delta = mixer_shapes(release.geometry)
-        releases.setdefault(attention, []).append(name)
-        if delta:
-            releases.setdefault(delta, []).append(name)
     for shape in sorted(releases, key=lambda shape: shape.kernel):
         verdict = verdict_on(shape, getattr(mx, dtype), recheck=recheck)
         print(f"  {shape.kernel}, {shape} ({', '.join(releases[shape])}): {verdict.reason}", flush=True)

@@ -108,7 +108,8 @@ class Engine:
     def _run(self, batch: Batch) -> None:
         began = time.perf_counter()
         try:
-            readouts, prefixes = self.runner.run(batch.segments, wide=batch.shares[0].job.wide)
+            result = self.runner.run(batch.segments, use_fp32=batch.shares[0].job.wide)
+            readouts, prefixes = result.readouts, result.snapshots()
         except (OverflowError, MemoryError) as error:
             self._recover([share.job for share in batch.shares], error)
             return

@@ -1,19 +1,61 @@
 """Runs passes on the model. All of the engine's tensors are here, and all on the MLX thread."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Self
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from kev_kernels.device import fused
+from kev_kernels.device import on_gpu
+from kev_kernels.ops.elementwise import fused
 from kev_kernels.route import Route
-from kev_kernels.tree import Prefix, Segment, Tree
-from kev_mlx.engine.job import Floats
-from kev_mlx.models import Backbone, PointerHead
+from kev_kernels.tree import Indices, Prefix, Segment, Tree
+from kev_mlx.gpu_memory import wire_weights
+from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
+from kev_mlx.models.prefixes import kept_prefixes
 
 # How the CPU allocator, the Metal allocator and a failed Metal command buffer word it.
 OUT_OF_MEMORY = ("malloc]", "Insufficient Memory", "OutOfMemory")
+
+
+@dataclass
+class PassResult:
+    """A pass whose read-outs are ready. Its snapshots are taken on demand, so that answers need not wait for them."""
+
+    readouts: NDArray[np.float32]  # [R, H]
+    _tree: Tree
+    _states: list[LayerState]
+    _depth: int | None
+    _sums: dict[int, NDArray[np.float32]]  # by depth: [segments, H], each segment's own rows
+
+    def means(self, node: Segment | Prefix) -> dict[int, NDArray[np.float32]]:
+        """By pooled depth: the mean hidden state [H] of all tokens up to the node's end, cached ones included."""
+        length = node.length if isinstance(node, Prefix) else int(self._tree.positions[self._tree.rows[node][-1]]) + 1
+        return {depth: total / length for depth, total in self._sums_through(node).items()}
+
+    def snapshots(self) -> dict[Segment, Prefix]:
+        """A prefix for each kept segment, evaluated and checked. Raises `OverflowError` or `MemoryError`."""
+        with _raising_memory_error():
+            prefixes = kept_prefixes(self._tree, self._states, self._depth, self._sums_through)
+            new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
+            finite = [_all_finite(array) for arrays in new for array in arrays if array.size]
+            mx.eval(new, finite)
+        if not all(finite):
+            raise OverflowError
+        return prefixes
+
+    def _sums_through(self, node: Segment | Prefix) -> Mapping[int, NDArray[np.float32]]:
+        """A depth that the cached prefix did not pool is left out."""
+        if isinstance(node, Prefix):
+            return node.sums
+        own = {depth: sums[self._tree.segments.index(node)].copy() for depth, sums in self._sums.items()}
+        if node.parent is None:
+            return own
+        return {depth: total + own[depth] for depth, total in self._sums_through(node.parent).items() if depth in own}
 
 
 @dataclass
@@ -23,35 +65,92 @@ class Runner:
     dtype: mx.Dtype
     route: Route
 
-    def run(self, segments: Sequence[Segment], wide: bool) -> tuple[Floats, dict[Segment, Prefix]]:
-        """The read-out rows and kept prefixes, evaluated. Raises `OverflowError` or `MemoryError`."""
-        try:
-            dtype = mx.float32 if wide else self.dtype
-            hidden, prefixes = self.backbone(Tree(segments), dtype, self.route, eager=True)
-            new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
-            finite = [_all_finite(*arrays) for arrays in new]
-            if not len(hidden):  # a chunk of a state: launch nothing on no rows
-                hidden = mx.array(np.empty(hidden.shape, np.float32))
-            mx.eval(hidden, new, finite)
-        except RuntimeError as error:
-            if any(words in str(error) for words in OUT_OF_MEMORY):
-                raise MemoryError(str(error)) from None
-            raise
-        readouts = np.array(hidden)
-        if not (all(finite) and np.isfinite(readouts).all()):
-            raise OverflowError
-        return readouts, prefixes
+    @classmethod
+    def start(cls, backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route) -> Self:
+        """Read the weights, wire them, and build the GPU kernels that requests will need."""
+        runner = cls(backbone, PointerHead.from_weights(head), dtype, route)
+        mx.eval(backbone.parameters(), runner.head.parameters())
+        wire_weights()
+        if on_gpu():
+            with suppress(OverflowError, MemoryError):  # a request that meets these is retried
+                runner._warm_up()
+        return runner
 
-    def logits(self, readouts: Floats, option_counts: Sequence[int]) -> list[Floats]:
+    def run(
+        self,
+        segments: Sequence[Segment],
+        *,
+        use_fp32: bool = False,
+        depth: int | None = None,
+        pooled_depths: Collection[int] = (),
+    ) -> PassResult:
+        """One pass, through the first `depth` layers or all. Raises `OverflowError` or `MemoryError`.
+
+        `pooled_depths` are numbers of layers after which the rows are summed, for `PassResult.means`.
+        """
+        tree, dtype = Tree(segments), mx.float32 if use_fp32 else self.dtype
+        if any(prefix.depth and not (depth and depth <= prefix.depth) for prefix in tree.prefixes):
+            raise ValueError("A pass cannot continue a prefix of fewer layers than its own.")
+        with _raising_memory_error():
+            output = self.backbone(
+                tree, dtype, self.route, depth=depth, hidden_after=pooled_depths, run_layer=_run_and_launch
+            )
+            sums = {count: _membership(tree) @ hidden for count, hidden in output.hidden.items()}
+            readouts = output.readouts
+            if not len(readouts):  # a chunk of a state: launch nothing on no rows
+                readouts = mx.array(np.empty(readouts.shape, np.float32))
+            mx.eval(readouts, sums)
+        result = PassResult(np.array(readouts), tree, output.states, depth, {n: np.array(x) for n, x in sums.items()})
+        if not all(np.isfinite(array).all() for array in (result.readouts, *result._sums.values())):
+            raise OverflowError
+        return result
+
+    def logits(self, readouts: NDArray[np.float32], option_counts: Sequence[int]) -> list[NDArray[np.float32]]:
         """Apart from `run`, because a long question's read-outs come from several passes."""
         logits = np.array(self.head(mx.array(readouts), option_counts))
         return np.split(logits, np.cumsum(option_counts[:-1], dtype=int))
 
+    def prefetch(self, tokens: Indices) -> None:
+        """Read these tokens' embeddings from disk now, so that no pass waits for them. Call it from any thread."""
+        if isinstance(embedding := self.backbone.embed_tokens, DiskEmbedding):
+            embedding.prefetch(tokens)
+
     def release_memory(self) -> None:
         mx.clear_cache()
 
+    def _warm_up(self) -> None:
+        """A new state and then a cached one, so that no request waits for their kernels to be built."""
+        tokens = np.arange(4, dtype=np.int32)
+        trunk = Segment(tokens, keep=True)
+        prefix = self.run([trunk, Segment(tokens, trunk, [2, 3])]).snapshots()[trunk]
+        self.logits(self.run([Segment(tokens, prefix, [2, 3])]).readouts, [1])
+
+
+def _run_and_launch(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
+    """Start the device on this layer while Python builds the next."""
+    hidden, state = layer(hidden, step)
+    if step.readout_rows is None:
+        mx.async_eval(hidden, state)
+    return hidden, state
+
+
+def _membership(tree: Tree) -> mx.array:
+    """[segments, T]: 1 where a row belongs to a segment."""
+    lengths = [len(segment.tokens) for segment in tree.segments]
+    return mx.array(np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1))
+
+
+@contextmanager
+def _raising_memory_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if any(words in str(error) for words in OUT_OF_MEMORY):
+            raise MemoryError(str(error)) from None
+        raise
+
 
 @fused
-def _all_finite(*arrays: mx.array) -> mx.array:
+def _all_finite(array: mx.array) -> mx.array:
     """NaN fails the comparison too. Unfused, `mx.isfinite` makes three times as many passes."""
-    return mx.stack([(mx.abs(array) < mx.inf).all() for array in arrays]).all()
+    return (mx.abs(array) < mx.inf).all()

@@ -6,7 +6,7 @@ Both models go through the ordinary forward pass with one layer in memory at a t
 import json
 from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -17,8 +17,9 @@ from kev_kernels.tree import Indices, Segment, Tree
 from kev_mlx.decision import Doubles, softmax
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
-from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
-from kev_mlx.models.layers import Layer, Pass
+from kev_mlx.models import Backbone, PointerHead
+from kev_mlx.models.backbone import LayerRunner
+from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
@@ -37,16 +38,23 @@ def measure(
     reference = _reference_type(converted, source)
     tree = _tree(Encoder(converted.tokenizer(), date_facts=False, truncate_states=False), shipped_requests())
 
+    def run_and_drop(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, None]:
+        hidden, _ = layer(hidden, step)
+        mx.eval(hidden)
+        layer.clear()
+        mx.clear_cache()
+        on_layer()
+        return hidden, None
+
     def result(dtype: mx.Dtype) -> list[Doubles]:
-        backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()))
-        backbone.load(converted.weights(), converted.manifest.bits)  # lazy: a layer is read when it first runs
-        return _probabilities(converted, tree, _streamed(backbone, on_layer)(tree, dtype)[0])
+        backbone = Backbone.from_converted(converted)  # lazy: a layer is read when it first runs
+        return _probabilities(converted, tree, backbone(tree, dtype, run_layer=run_and_drop).readouts)
 
     def both() -> tuple[list[Doubles], list[Doubles]]:
         actual = result(getattr(mx, converted.manifest.dtype))
         if not np.isfinite(np.concatenate(actual)).all():  # as the engine does when fp16 overflows
             actual = result(mx.float32)
-        return _probabilities(converted, tree, _reference(source, on_layer)(tree)[0]), actual
+        return _probabilities(converted, tree, _reference_readouts(source, tree, run_and_drop)), actual
 
     return compare(*on_mlx_thread(both), reference)
 
@@ -92,37 +100,16 @@ def _probabilities(converted: Converted, tree: Tree, readouts: mx.array) -> list
         return [softmax(part / converted.manifest.temperature) for part in np.split(logits, np.cumsum(counts[:-1]))]
 
 
-def _reference(source: Weights, on_layer: Callable[[], object]) -> Backbone:
+def _reference_readouts(source: Weights, tree: Tree, run_layer: LayerRunner) -> mx.array:
     def embed(tokens: Indices) -> mx.array:
         return mx.array(np.concatenate([source.read(EMBEDDING, slice(token, token + 1)) for token in tokens.tolist()]))
 
-    def weights(number: int) -> list[tuple[str, mx.array]]:
-        prefix = f"layers.{number}."
+    def load_and_run(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
+        prefix = f"layers.{layer.number}."
         names = [name for name in source.geometry.tensor_shapes() if name.startswith(prefix)]
-        return [(name.removeprefix(prefix), mx.array(source.read(name))) for name in names]
+        layer.load_weights([(name.removeprefix(prefix), mx.array(source.read(name))) for name in names])
+        return run_layer(layer, hidden, step)
 
     backbone = Backbone(source.geometry, embed)
     backbone.norm.weight = mx.array(source.read("norm.weight"))
-    return _streamed(backbone, on_layer, weights)
-
-
-def _streamed(
-    backbone: Backbone,
-    on_layer: Callable[[], object],
-    weights: Callable[[int], list[tuple[str, mx.array]]] | None = None,
-) -> Backbone:
-    """The same model, good for one pass, in which each layer gets its weights, runs and is dropped."""
-    waiting = list(enumerate(backbone.layers))
-
-    def run_next(residual: mx.array, update: mx.array, step: Pass) -> tuple[mx.array, mx.array, None]:
-        number, layer = waiting.pop(0)
-        if weights:
-            layer.load_weights(weights(number))
-        residual, update, _ = layer(residual, update, step)
-        mx.eval(residual, update)
-        mx.clear_cache()
-        on_layer()
-        return residual, update, None
-
-    backbone.layers = [cast(Layer, run_next)] * len(waiting)
-    return backbone
+    return backbone(tree, run_layer=load_and_run).readouts

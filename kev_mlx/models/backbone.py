@@ -1,7 +1,8 @@
 """The one forward pass: a request, a batch, a cache hit, a chunk and a training step differ only in their tree."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,14 +10,15 @@ import numpy as np
 from mlx.utils import tree_unflatten
 from numpy.typing import NDArray
 
+from kev_convert import Converted, Geometry
 from kev_convert.embedding import EmbeddingFile
-from kev_convert.geometry import Geometry
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
-from kev_kernels.tree import Indices, Prefix, Segment, Tree
-from kev_mlx.models.layers import Layer, Pass
+from kev_kernels.tree import Indices, Tree
+from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.models.linear import QuantizedLinear
-from kev_mlx.models.prefixes import kept_prefixes
+
+PREFETCH_TOKENS = 2048  # a longer request takes so long that a few reads do not show
 
 
 class DiskEmbedding:
@@ -28,42 +30,72 @@ class DiskEmbedding:
     def __call__(self, tokens: Indices) -> mx.array:
         return mx.array(np.asarray(self.table[tokens], np.float32))
 
+    def prefetch(self, tokens: Indices) -> None:
+        """Bring these rows into the system's file cache."""
+        self.table[np.unique(tokens[:PREFETCH_TOKENS])]
+
+
+class Output(NamedTuple):
+    readouts: mx.array  # [R, H], fp32: the read-out rows after the final norm
+    hidden: dict[int, mx.array]  # by each of `hidden_after`: [T, H], fp32, with no norm
+    states: list[LayerState]  # one for each layer that ran
+
+
+LayerRunner = Callable[[Layer, Hidden, Pass], tuple[Hidden, LayerState]]
+
 
 class Backbone(nn.Module):
-    def __init__(self, geometry: Geometry, embed_tokens: Callable[[Indices], mx.array]) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        embed_tokens: Callable[[Indices], mx.array],
+        weights: Mapping[str, mx.array] | None = None,
+        bits: int | None = None,
+    ) -> None:
+        """A projection whose weights come with scales is quantized to `bits`. Nothing is evaluated yet."""
         super().__init__()
         self.geometry = geometry
         self.embed_tokens = embed_tokens  # [T] -> fp32 [T, H]
         self.layers = [Layer(geometry, number) for number in range(len(geometry.layer_types))]
         self.norm = nn.RMSNorm(geometry.hidden_size, geometry.norm_eps)
-
-    def load(self, weights: Mapping[str, mx.array], bits: int | None = None) -> None:
-        """Take all the weights. A projection that comes with scales is quantized to `bits`."""
-        quantized = []
+        if weights is None:
+            return
         for name, module in self.named_modules():
             if bits and (scales := weights.get(f"{name}.scales")) is not None:
                 outputs, inputs = module.weight.shape
-                quantized.append(
-                    (name, QuantizedLinear(inputs, outputs, "bias" in module, inputs // scales.shape[1], bits))
-                )
-        if quantized:
-            self.update_modules(tree_unflatten(quantized))
+                quantized = QuantizedLinear(inputs, outputs, "bias" in module, inputs // scales.shape[1], bits)
+                self.update_modules(tree_unflatten([(name, quantized)]))
         self.load_weights(list(weights.items()))
 
-    def __call__(
-        self, tree: Tree, dtype: mx.Dtype = mx.float32, route: Route = OPS, eager: bool = False
-    ) -> tuple[mx.array, dict[Segment, Prefix]]:
-        """The final hidden states at the read-out rows, fp32 [R, H], and a prefix for each kept segment.
+    @classmethod
+    def from_converted(cls, model: Converted) -> Self:
+        return cls(model.geometry, DiskEmbedding(model.embedding()), model.weights(), model.manifest.bits)
 
-        `dtype` is the type of the matmuls' activations. The residual stream, norms and gates are always fp32.
-        With `eager`, the device starts on each layer while Python builds the next. A gradient cannot be taken so.
+    def __call__(
+        self,
+        tree: Tree,
+        dtype: mx.Dtype = mx.float32,
+        route: Route = OPS,
+        *,
+        depth: int | None = None,
+        hidden_after: Collection[int] = (),
+        run_layer: LayerRunner = operator.call,
+    ) -> Output:
+        """Run the first `depth` layers, or all. `hidden_after` asks for every row after those numbers of layers.
+
+        `dtype` is the type of the matmuls' activations; the residual stream, norms and gates are always fp32.
+        `run_layer` calls each layer, so a caller can load, checkpoint or evaluate the layers one at a time.
         """
-        step = Pass(tree, route, mx.array(tree.positions), mx.array(tree.readout_rows))
-        residual, update = self.embed_tokens(tree.tokens), mx.array(0, dtype)
-        memories = []
-        for layer in self.layers:
-            residual, update, memory = layer(residual, update, step)
-            memories.append(memory)
-            if eager and not layer.is_last:
-                mx.async_eval(residual, update, memory)
-        return self.norm(residual + update), kept_prefixes(tree, memories)
+        layers, readout_rows = self.layers[:depth], mx.array(tree.readout_rows)
+        embedded = self.embed_tokens(tree.tokens)
+        hidden, step = Hidden(embedded, mx.zeros(embedded.shape, dtype)), Pass(tree, route, mx.array(tree.positions))
+        wanted, states = {}, []
+        for count, layer in enumerate(layers, 1):
+            if count == len(layers) and count not in hidden_after:
+                step = step._replace(readout_rows=readout_rows)  # nothing reads the other rows
+            hidden, state = run_layer(layer, hidden, step)
+            states.append(state)
+            if count in hidden_after:
+                wanted[count] = hidden.residual + hidden.update
+        final = wanted[len(layers)][readout_rows] if len(layers) in wanted else hidden.residual + hidden.update
+        return Output(self.norm(final), wanted, states)

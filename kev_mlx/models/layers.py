@@ -5,9 +5,9 @@ from typing import NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from kev_convert.geometry import DeltaGeometry, Geometry
-from kev_kernels.ops.elementwise import add_and_norm, normed, sigmoid_gated, silu_gated
-from kev_kernels.route import DeltaInputs, DeltaWeights, Route
+from kev_convert.geometry import Geometry
+from kev_kernels.route import DeltaInputs, DeltaWeights, Rope, Route
+from kev_kernels.shapes import DeltaShape
 from kev_kernels.tree import Recurrent, Tree
 from kev_mlx.models.linear import Linear
 
@@ -18,7 +18,14 @@ class Pass(NamedTuple):
     tree: Tree
     route: Route
     positions: mx.array  # [T]
-    readout_rows: mx.array
+    readout_rows: mx.array | None = None  # if set, the layer returns only these rows
+
+
+class Hidden(NamedTuple):
+    """The hidden state is the sum of these two. The next norm adds them, which saves a pass over memory."""
+
+    residual: mx.array  # [T, H], fp32
+    update: mx.array  # [T, H], in the matmuls' type
 
 
 class KeysAndValues(NamedTuple):
@@ -26,10 +33,14 @@ class KeysAndValues(NamedTuple):
     values: mx.array
 
 
+LayerState = KeysAndValues | Recurrent | None  # what a layer leaves for later passes
+
+
 class Attention(nn.Module):
     def __init__(self, geometry: Geometry, index: int) -> None:
         super().__init__()
         self.geometry, self.index = geometry, index  # among the attention layers
+        self.rope = Rope(geometry.head_dim, geometry.rotary_dim, geometry.rope_theta, geometry.norm_eps)
         hidden, width = geometry.hidden_size, geometry.head_dim
         queries, keys = geometry.query_heads * width, geometry.kv_heads * width
         self.q_proj = Linear(hidden, queries * (1 + geometry.gated_attention), bias=geometry.qkv_bias)
@@ -40,47 +51,32 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(width, geometry.norm_eps)
             self.k_norm = nn.RMSNorm(width, geometry.norm_eps)
 
-    def __call__(self, x: mx.array, step: Pass, readouts_only: bool) -> tuple[mx.array, KeysAndValues]:
-        tree, geometry = step.tree, self.geometry
-        keys = self._encode(self.k_proj(x).reshape(len(x), geometry.kv_heads, -1), "k_norm", step.positions)
+    def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, KeysAndValues]:
+        (tree, route, positions, rows), geometry = step, self.geometry
+        q_norm, k_norm = (self.q_norm.weight, self.k_norm.weight) if geometry.qk_norm else (None, None)
+        keys = route.norm_rope(self.k_proj(x).reshape(len(x), geometry.kv_heads, -1), k_norm, positions, self.rope)
         new = KeysAndValues(keys, self.v_proj(x).reshape(keys.shape))
-        reach, positions = tree.reach, step.positions
-        if readouts_only:
-            reach, positions, x = tree.readout_reach, positions[step.readout_rows], x[step.readout_rows]
+        reach = tree.reach
+        if rows is not None:
+            reach, positions, x = tree.readout_reach, mx.array(tree.positions[tree.readout_rows]), x[rows]
         if len(x) == 0:
             return x, new
 
-        queries = self.q_proj(x).reshape(len(x), geometry.query_heads, -1)
-        if geometry.gated_attention:
-            queries, gate = mx.split(queries, 2, axis=-1)
-        output = step.route.attention(
+        queries = self.q_proj(x).reshape(len(x), geometry.query_heads, -1)  # each head's query, then any gate
+        output = route.attention(
             reach,
-            self._encode(queries, "q_norm", positions),
-            # `[i, ...]` is a view, where `[i]` would copy. A block left by an fp32 repeat is wider than this pass.
+            route.norm_rope(queries, q_norm, positions, self.rope),
+            # `[i, ...]` is a view, where `[i]` would copy. The cast is for a block that an fp32 retry left.
             mx.concatenate([*(block.keys[self.index, ...].astype(x.dtype) for block in tree.blocks), new.keys]),
             mx.concatenate([*(block.values[self.index, ...].astype(x.dtype) for block in tree.blocks), new.values]),
         )
         if geometry.gated_attention:
-            output = sigmoid_gated(output, gate)
+            output = route.sigmoid_gated(output, queries[..., geometry.head_dim :])
         return self.o_proj(output.reshape(len(x), -1)), new
-
-    def _encode(self, heads: mx.array, norm: str, positions: mx.array) -> mx.array:
-        """Norm and rotate [T, H, D]. Each row goes in as a sequence of one token, so that it has its own position."""
-        geometry = self.geometry
-        if geometry.qk_norm:
-            heads = normed(heads, self[norm].weight, geometry.norm_eps)
-        return mx.fast.rope(
-            heads[:, :, None],
-            geometry.rotary_dim,
-            traditional=False,
-            base=geometry.rope_theta,
-            scale=1,
-            offset=positions,
-        ).squeeze(2)
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(self, hidden: int, delta: DeltaGeometry, eps: float, index: int) -> None:
+    def __init__(self, hidden: int, delta: DeltaShape, eps: float, index: int) -> None:
         super().__init__()
         self.key_heads, self.index = delta.key_heads, index  # among the DeltaNet layers
         values = delta.value_heads * delta.value_dim
@@ -94,7 +90,7 @@ class GatedDeltaNet(nn.Module):
         self.norm = nn.RMSNorm(delta.value_dim, eps)
         self.out_proj = Linear(values, hidden, bias=False)
 
-    def __call__(self, x: mx.array, step: Pass, readouts_only: bool) -> tuple[mx.array, Recurrent | None]:
+    def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, Recurrent | None]:
         inputs = DeltaInputs(self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
         weights = DeltaWeights(
             self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight, self.key_heads, self.norm.eps
@@ -106,7 +102,7 @@ class GatedDeltaNet(nn.Module):
                 mx.stack([state.tails[self.index, ...].astype(x.dtype) for state in cached]),
             )
         output, kept = step.route.gated_delta(step.tree, inputs, weights, past)
-        return self.out_proj(output[step.readout_rows] if readouts_only else output), kept
+        return self.out_proj(output if step.readout_rows is None else output[step.readout_rows]), kept
 
 
 class MLP(nn.Module):
@@ -116,8 +112,8 @@ class MLP(nn.Module):
         self.up_proj = Linear(hidden, width, bias=False)
         self.down_proj = Linear(width, hidden, bias=False)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return self.down_proj(silu_gated(self.up_proj(x), self.gate_proj(x)))
+    def __call__(self, x: mx.array, route: Route) -> mx.array:
+        return self.down_proj(route.silu_gated(self.up_proj(x), self.gate_proj(x)))
 
 
 class Layer(nn.Module):
@@ -125,7 +121,7 @@ class Layer(nn.Module):
         super().__init__()
         kind, hidden, eps = geometry.layer_types[number], geometry.hidden_size, geometry.norm_eps
         index = geometry.layer_types[:number].count(kind)
-        self.is_last = number == len(geometry.layer_types) - 1
+        self.number = number
         if kind == "linear_attention":
             assert geometry.delta is not None
             self.linear_attn = GatedDeltaNet(hidden, geometry.delta, eps, index)
@@ -135,18 +131,14 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(hidden, eps)
         self.mlp = MLP(hidden, geometry.mlp_size)
 
-    def __call__(
-        self, residual: mx.array, update: mx.array, step: Pass
-    ) -> tuple[mx.array, mx.array, KeysAndValues | Recurrent | None]:
-        """The hidden state is `residual + update`, fp32 and the matmul type; the next norm adds them in passing.
-
-        The last layer returns the read-out rows alone.
-        """
+    def __call__(self, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
         mixer = self.linear_attn if "linear_attn" in self else self.self_attn
-        residual, x = add_and_norm(residual, update, self.input_layernorm.weight, self.input_layernorm.eps)
-        update, memory = mixer(x, step, readouts_only=self.is_last)
-        if self.is_last:
+        before, after = self.input_layernorm, self.post_attention_layernorm
+        residual, x = step.route.add_norm(*hidden, before.weight, before.eps)
+        update, state = mixer(x, step)
+        if step.readout_rows is not None:
             residual = residual[step.readout_rows]
-        norm = self.post_attention_layernorm
-        residual, x = add_and_norm(residual, update, norm.weight, norm.eps)
-        return residual, self.mlp(x), memory
+        if len(residual) == 0:  # the last layer of a pass with no read-outs
+            return Hidden(residual, update), state
+        residual, x = step.route.add_norm(residual, update, after.weight, after.eps)
+        return Hidden(residual, self.mlp(x, step.route)), state

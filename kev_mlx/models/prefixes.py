@@ -1,37 +1,46 @@
-"""Turns what the layers of a pass remember into prefixes that later passes continue."""
+"""Turns the layers' states after a pass into prefixes that later passes continue."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Tree
-from kev_mlx.models.layers import KeysAndValues
+from kev_mlx.models.layers import KeysAndValues, LayerState
 
 # A growing transcript adds a small block each turn, and every block costs each later pass a launch per layer.
 SMALL_BLOCK = 512
 MOST_SMALL_BLOCKS = 8
 
 
-def kept_prefixes(tree: Tree, memories: Sequence[KeysAndValues | Recurrent | None]) -> dict[Segment, Prefix]:
+def kept_prefixes(
+    tree: Tree,
+    states: Sequence[LayerState],
+    depth: int | None,
+    sums_through: Callable[[Segment], Mapping[int, NDArray[np.float32]]],
+) -> dict[Segment, Prefix]:
     """Each prefix gets arrays of its own: a view would keep the whole pass's alive, unseen by the cache's count."""
     if not tree.kept:
         return {}
-    attended = [memory for memory in memories if isinstance(memory, KeysAndValues)]
-    recurred = [memory for memory in memories if isinstance(memory, Recurrent)]
-    keys, values = (mx.stack(list(layers)) for layers in zip(*attended, strict=True))  # [L, T, Hkv, D]
+    attention = [state for state in states if isinstance(state, KeysAndValues)]
+    delta = [state for state in states if isinstance(state, Recurrent)]
+    stacked = [mx.stack(list(layers)) for layers in zip(*attention, strict=True)]  # keys, values [L, T, Hkv, D]
     prefixes: dict[Segment, Prefix] = {}
     for index, segment in enumerate(tree.kept):
         rows, parent = list(tree.rows[segment]), segment.parent
         while isinstance(parent, Segment) and not parent.keep:
             rows, parent = [*tree.rows[parent], *rows], parent.parent
         earlier = prefixes[parent] if isinstance(parent, Segment) else parent
-        own = mx.array(np.array(rows, np.int32))
-        block = Block(mx.take(keys, own, axis=1), mx.take(values, own, axis=1))
-        parts = [mx.stack([layer[index, ...] for layer in layers]) for layers in zip(*recurred, strict=True)]
-        blocks = _merge_small((*(earlier.blocks if earlier else ()), block))
-        prefixes[segment] = Prefix(blocks, Recurrent(*parts) if parts else None)
+        if stacked:
+            block = Block(*(mx.take(part, mx.array(rows), axis=1) for part in stacked))
+        else:  # the pass stopped before its first attention layer
+            block = Block(*[mx.array(np.empty((0, len(rows), 0, 0), np.float32))] * 2)
+        blocks = (*(earlier.blocks if earlier else ()), block)
+        parts = [mx.stack([layer[index, ...] for layer in layers]) for layers in zip(*delta, strict=True)]
+        recurrent = Recurrent(*parts) if parts else None
+        prefixes[segment] = Prefix(blocks if depth else _merge_small(blocks), recurrent, depth, sums_through(segment))
     return prefixes
 
 

@@ -1,7 +1,6 @@
 """The backbone and the head as one differentiable module, and its loss."""
 
 from collections.abc import Sequence
-from copy import copy
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from kev_kernels.tree import Segment, Tree
 from kev_mlx.models import Backbone, PointerHead
-from kev_mlx.models.layers import Layer, Pass
+from kev_mlx.models.layers import Hidden, Layer, Pass
 from kev_mlx.protocol.encoder import Prompt
 
 
@@ -31,27 +30,20 @@ class Network(nn.Module):
         for prompt in prompts:
             trunk = Segment(prompt.state)
             segments += [trunk, *(Segment(tokens, trunk, readouts) for tokens, readouts in prompt.branches)]
-        backbone = copy(self.backbone)
-        backbone["layers"] = [
-            partial(_run_layer, layer, seed + number, recompute) for number, layer in enumerate(self.backbone.layers)
-        ]
-        hidden, _ = backbone(Tree(segments), dtype)
-        return self.head(hidden, option_counts(prompts))
+        output = self.backbone(Tree(segments), dtype, run_layer=partial(_run_layer, seed, recompute))
+        return self.head(output.readouts, option_counts(prompts))
 
     def trained(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.trainable_parameters()))
 
 
-def _run_layer(
-    layer: Layer, seed: int, recompute: bool, residual: mx.array, update: mx.array, step: Pass
-) -> tuple[mx.array, mx.array, None]:
-    def run(parameters: dict[str, Any], residual: mx.array, update: mx.array) -> tuple[mx.array, mx.array]:
-        mx.random.seed(seed)  # a recomputation must drop the same inputs as the first run did
+def _run_layer(seed: int, recompute: bool, layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, None]:
+    def run(parameters: dict[str, Any], *inputs: mx.array) -> list[mx.array]:
+        mx.random.seed(seed + layer.number)  # a recomputation must drop the same inputs as the first run did
         layer.update(parameters)
-        return layer(residual, update, step)[:2]
+        return list(layer(Hidden(*inputs), step)[0])
 
-    residual, update = (mx.checkpoint(run) if recompute else run)(layer.trainable_parameters(), residual, update)
-    return residual, update, None
+    return Hidden(*(mx.checkpoint(run) if recompute else run)(layer.trainable_parameters(), *hidden)), None
 
 
 def option_counts(prompts: Sequence[Prompt]) -> list[int]:

@@ -16,7 +16,7 @@ from kev_mlx.engine.runner import OUT_OF_MEMORY
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.metrics import headline_only
 from kev_mlx.evaluation.scored import ScoredQuestion
-from kev_mlx.loading import limit_memory
+from kev_mlx.gpu_memory import wire_weights
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.training.data import as_example, encode, hold_out, read_records, unseen
 from kev_mlx.training.memory import require_memory
@@ -58,8 +58,8 @@ def train(
     require_memory(start.geometry, recipe, nlargest(recipe.batch, prompts, lambda prompt: prompt.tokens))
 
     with claim(out, resume) as file:
-        limit_memory()
         network = start.network(recipe)
+        wire_weights()
         initial = network.trainable_parameters()
         trainer = Trainer(network, encoder, [as_example(record) for record in records], recipe, checkpointing)
         say(f"Training on {len(records):,} records in {trainer.steps:,} steps; {len(judges[0][1]):,} are held out.")

@@ -1,6 +1,6 @@
 """What a run starts from, a release or a bare base, and the release that it ends in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +76,10 @@ class Start:
         precision = Precision(recipe.dtype, recipe.bits)
         names = [name for name in self.geometry.tensor_shapes() if name != EMBEDDING or not recipe.lora]
         weights = {part: to_mlx(x) for name in names for part, x in precision.encode(name, self.source.read(name))}
-        backbone = Backbone(self.geometry, DiskEmbedding(self.source.embedding()))
+        embedding: Callable[[Indices], mx.array] = DiskEmbedding(self.source.embedding())
         if not recipe.lora:
-            backbone.embed_tokens = TrainedEmbedding(self.geometry.vocab_size, self.geometry.hidden_size)
-        backbone.load(weights, recipe.bits)
+            embedding = TrainedEmbedding(self.geometry.vocab_size, self.geometry.hidden_size)
+        backbone = Backbone(self.geometry, embedding, weights, recipe.bits)
 
         mx.random.seed(recipe.seed)
         network = Network(backbone, PointerHead(self.geometry.hidden_size, recipe.head_dim))

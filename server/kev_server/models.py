@@ -11,9 +11,10 @@ from pydantic import BaseModel, Field
 
 import kev_convert
 from kev_convert import RELEASES, Check, CheckpointError, Converted, release_name
-from kev_convert.store.budget import WORKING_BYTES, gigabytes, has_metal, weight_bytes
+from kev_convert.store.budget import WORKING_BYTES, gigabytes, weight_bytes
 from kev_convert.store.origin import HubId, locate
 from kev_convert.store.releases import NOT_KEV
+from kev_kernels.device import on_gpu
 from kev_mlx.errors import KevError
 from kev_mlx.kev import Kev
 from kev_mlx.loading import open_converted
@@ -103,7 +104,7 @@ class ServedModel:
             run=self.name,
             base=self.base,
             lora=manifest.lora,
-            device="mps" if has_metal() else "cpu",  # upstream's word for an Apple GPU
+            device="mps" if on_gpu() else "cpu",  # upstream's word for an Apple GPU
             dtype=self.dtype,
             temperature=kev.temperature,
             truncate_states=settings.truncate_states,

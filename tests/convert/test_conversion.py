@@ -14,7 +14,7 @@ from kev_convert.converted import mlx_lm_prefix
 from kev_convert.embedding import EmbeddingFile
 from kev_convert.formats.tokenizer import read_tokenizer
 from kev_kernels.tree import Segment, Tree
-from kev_mlx.models import Backbone, DiskEmbedding
+from kev_mlx.models import Backbone
 from tests.convert.support import Copy, edit_json, same_tensors
 from tests.support import golden
 from tests.support.golden import CHECKPOINTS, HYBRID
@@ -23,8 +23,7 @@ UP = "layers.0.mlp.up_proj"
 
 
 def hidden_states(converted, tokens):
-    backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()))
-    backbone.load(converted.weights(), converted.manifest.bits)
+    backbone = Backbone.from_converted(converted)
     return np.array(backbone(Tree([Segment(np.array(tokens, np.int32), None, range(len(tokens)))]))[0])
 
 

@@ -175,7 +175,7 @@ def test_too_little_memory_is_refused_unless_it_is_for_another_machine(lora, tmp
 
 
 def test_a_16_gb_mac_runs_4b_and_is_offered_9b_in_8_bits(monkeypatch):
-    monkeypatch.setattr(budget, "has_metal", lambda: True)
+    monkeypatch.setattr(budget, "on_gpu", lambda: True)
     monkeypatch.setattr(budget, "usable_memory", lambda: SIXTEEN_GB_MAC)
     assert (kev_convert.default_model(), kev_convert.default_dtype()) == ("4b", "float16")
     with pytest.raises(CheckpointError, match=r"15\.3 GB .* 11\.5 GB.*convert 9b --bits 8 --out.*--model 4b"):

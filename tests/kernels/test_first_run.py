@@ -15,7 +15,7 @@ from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
 from kev_kernels.samples import call_on, prefix, request
-from kev_kernels.shapes import AttentionShape, DeltaShape, attention_class, delta_class, mixer_shapes
+from kev_kernels.shapes import AttentionShape, DeltaShape, attention_class, delta_class
 from kev_kernels.tree import Tree
 from kev_kernels.verdicts import Timing, Verdict, verdict_on
 from kev_mlx.cli import app
@@ -71,10 +71,10 @@ def test_answers_stay_right_with_a_faulty_kernel(kernel, old, new, reason, monke
     with emulated(edit=(old, new)):
         [found] = golden.probabilities(golden.load("qwen35-lora"), golden.request_of(case))
     np.testing.assert_allclose(found, golden.recorded_probabilities(case), atol=1e-4)
-    assert set(metal_calls) == set(Route._fields) - {kernel}
+    assert set(metal_calls) == {"attention", "gated_delta"} - {kernel}
 
     monkeypatch.setattr(verdicts, "_probe", None)  # the record must answer
-    recorded = {verdict.kernel: verdict for verdict in choice.verdicts(ATTENTION, DELTA, mx.float32)}
+    recorded = {verdict.kernel: verdict for verdict in choice.verdicts([ATTENTION, DELTA], mx.float32)}
     assert re.search(reason, recorded[kernel].reason)
     assert recorded[kernel].reason in caplog.text
 
@@ -92,7 +92,7 @@ def test_a_check_without_a_result_means_ops(child, reason, monkeypatch):
     monkeypatch.setattr(verdicts, "PROBE", child)
     if "finish" in reason:
         monkeypatch.setattr(verdicts, "TIME_LIMIT", 2.0)
-    assert choice.choose_route(ATTENTION, None, mx.float32) is OPS
+    assert choice.choose_route([ATTENTION], mx.float32) is OPS
     assert reason in verdict_on(ATTENTION, mx.float32).reason
 
 
@@ -133,9 +133,9 @@ def test_the_probe_meets_every_variant_that_a_request_can():
 
 def test_only_checked_calls_of_a_winning_class_run_on_metal(probes, monkeypatch):
     calls = []
-    monkeypatch.setattr(choice, "METAL", Route(*[lambda *_: calls.append("Metal") or (None, None)] * 2))
-    monkeypatch.setattr(choice, "OPS", Route(*[lambda *_: calls.append("ops") or (None, None)] * 2))
-    route = choice.choose_route(ATTENTION, DELTA, mx.float16)
+    monkeypatch.setattr(choice, "METAL", Route(*[lambda *_: calls.append("Metal") or (None, None)] * 6))
+    monkeypatch.setattr(choice, "OPS", Route(*[lambda *_: calls.append("ops") or (None, None)] * 6))
+    route = choice.choose_route([ATTENTION, DELTA], mx.float16)
     short, long = Tree(request([5], [2], prefix(3))), Tree(request([1100], []))
     for shape, other in ((ATTENTION, AttentionShape(8, 2, 64)), (DELTA, DeltaShape(2, 2, 32, 32, 4))):
         calls.clear()
@@ -173,16 +173,16 @@ def test_a_damaged_record_is_made_again(damage, probes):
 
 def test_an_unwritable_home_does_not_stop_a_start(probes, tmp_path, caplog):
     (tmp_path / "kernels").touch()
-    assert choice.choose_route(ATTENTION, DELTA, mx.float16) is not OPS
+    assert choice.choose_route([ATTENTION, DELTA], mx.float16) is not OPS
     assert "cannot be saved" in caplog.text
 
 
 def test_nothing_is_probed_off_a_metal_gpu_or_when_ops_are_asked_for(probes, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("KEV_MLX_ROUTE", "ops")
-        assert choice.choose_route(ATTENTION, DELTA, mx.float16) is OPS
+        assert choice.choose_route([ATTENTION, DELTA], mx.float16) is OPS
     monkeypatch.setattr(choice, "on_metal_gpu", lambda: False)
-    assert choice.choose_route(ATTENTION, DELTA, mx.float16) is OPS
+    assert choice.choose_route([ATTENTION, DELTA], mx.float16) is OPS
     assert not probes
 
 
@@ -193,7 +193,7 @@ def doctor(*options):
 
 
 def test_doctor_gives_a_verdict_for_every_release(probes):
-    shapes = {shape for release in kev_convert.RELEASES.values() for shape in mixer_shapes(release.geometry) if shape}
+    shapes = {shape for release in kev_convert.RELEASES.values() for shape in release.geometry.kernel_shapes()}
     report = doctor("--dtype", "bfloat16")
     assert f"MLX {mx.__version__}" in report
     assert "attention, 16/4 heads of 256 (4b, 9b): used for short passes" in report

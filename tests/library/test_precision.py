@@ -40,7 +40,7 @@ def test_the_lines_that_only_a_gpu_runs_give_the_same_answers(name, dtype, bits,
     requests = [TICKET | {"state": "7" * 40}, TICKET, TICKET | {"state": "7" * 45}]
     plain = golden.load(name, dtype=dtype, bits=bits)
     expected = [golden.probabilities(plain, request)[0] for request in requests]
-    for module in ("kev_kernels.device", "kev_kernels.ops.elementwise", "kev_mlx.models.linear", "kev_mlx.loading"):
+    for module in ("kev_kernels.ops.elementwise", "kev_mlx.models.linear", "kev_mlx.engine.runner"):
         monkeypatch.setattr(f"{module}.on_gpu", lambda: True)
     forced = golden.load(name, dtype=dtype, bits=bits)
     found = [golden.probabilities(forced, request)[0] for request in requests]

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from kev_convert.errors import CheckpointError
 from kev_convert.formats.reading import read_json
-from kev_convert.geometry import DeltaGeometry, Geometry
+from kev_convert.geometry import Geometry
+from kev_kernels.shapes import DeltaShape
 
 CONFIG = "config.json"
 _ARCHITECTURES: dict[str, Literal["qwen3_5", "qwen3", "qwen2"]] = {
@@ -67,7 +68,7 @@ def read_geometry(config: dict[str, Any]) -> Geometry:
         rotary_dim=int(head_dim * rope.get("partial_rotary_factor", 0.25)) if hybrid else head_dim,
         rope_theta=float(rope.get("rope_theta", 10_000)),
         norm_eps=float(text.get("rms_norm_eps", 1e-6)),
-        delta=DeltaGeometry(**{field: _size(text, key) for field, key in _DELTA_SIZES.items()}) if hybrid else None,
+        delta=DeltaShape(**{field: _size(text, key) for field, key in _DELTA_SIZES.items()}) if hybrid else None,
         **sizes,
     )
     if geometry.query_heads % geometry.kv_heads or (

@@ -12,31 +12,22 @@ from kev_convert.errors import CheckpointError
 from kev_convert.geometry import Geometry
 from kev_convert.precision import BITS, Precision
 from kev_convert.store.releases import RELEASES
+from kev_kernels.device import on_gpu, working_set_bytes
 
 WORKING_BYTES = 15 * 10**8  # allowed beside the weights, for activations and cached prefixes
 
 
-def has_metal() -> bool:
-    import mlx.core as mx
-
-    return mx.metal.is_available()
-
-
 def usable_memory() -> int:
     """Metal's recommended working set; without Metal, the machine's memory."""
-    import mlx.core as mx
-
-    if has_metal():
-        return int(mx.device_info(mx.gpu)["max_recommended_working_set_size"])
-    return psutil.virtual_memory().total
+    return working_set_bytes() or psutil.virtual_memory().total
 
 
 def default_dtype() -> str:
-    return "float16" if has_metal() else "float32"
+    return "float16" if on_gpu() else "float32"
 
 
 def default_model() -> str:
-    return "4b" if has_metal() and fits(RELEASES["4b"].geometry, Precision("float16")) else "0.8b"
+    return "4b" if on_gpu() and fits(RELEASES["4b"].geometry, Precision("float16")) else "0.8b"
 
 
 def disk_needed(geometry: Geometry, precision: Precision) -> int:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from kev_convert.geometry import DeltaGeometry, Geometry
+from kev_convert.geometry import Geometry
+from kev_kernels.shapes import DeltaShape
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
@@ -23,7 +24,7 @@ class Release:
 def _hybrid(layers: int, hidden: int, mlp: int, query_heads: int, kv_heads: int, value_heads: int) -> Geometry:
     period: tuple[Literal["linear_attention", "full_attention"], ...]
     period = ("linear_attention", "linear_attention", "linear_attention", "full_attention")
-    delta = DeltaGeometry(key_heads=16, value_heads=value_heads, key_dim=128, value_dim=128, conv_width=4)
+    delta = DeltaShape(key_heads=16, value_heads=value_heads, key_dim=128, value_dim=128, conv_width=4)
     types = period * (layers // 4)
     return Geometry("qwen3_5", types, 248_320, hidden, mlp, query_heads, kv_heads, 256, 64, 1e7, 1e-6, delta)
 

@@ -1,6 +1,6 @@
 """The Metal route: our own kernels. `kev_kernels.choice` decides whether a machine uses them."""
 
 from kev_kernels.metal import attention, delta
-from kev_kernels.route import Route
+from kev_kernels.ops import OPS
 
-METAL = Route(delta.gated_delta, attention.attention)
+METAL = OPS._replace(gated_delta=delta.gated_delta, attention=attention.attention)

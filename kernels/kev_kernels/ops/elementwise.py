@@ -1,10 +1,28 @@
-"""Row-wise chains that work in fp32 between two matmuls, each one launch on a GPU."""
+"""The row-wise work between two matmuls, done in fp32."""
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import mlx.core as mx
 
-from kev_kernels.device import fused, on_gpu
+from kev_kernels.device import on_gpu
+from kev_kernels.route import Rope
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Compile a function for any number of rows, on a GPU. On the CPU that costs a C++ build and gains nothing."""
+    compiled: Callable[Arguments, Result] = mx.compile(function, shapeless=True)
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (compiled if on_gpu() else function)(*args, **kwargs)
+
+    return call
 
 
 def times_sigmoid(x: mx.array, gate: mx.array) -> mx.array:
@@ -29,12 +47,15 @@ def silu_gated(x: mx.array, gate: mx.array) -> mx.array:
 
 
 @fused
-def normed(x: mx.array, weight: mx.array, eps: float) -> mx.array:
-    return mx.fast.rms_norm(x.astype(mx.float32), weight, eps).astype(x.dtype)
-
-
-@fused
-def add_and_norm(residual: mx.array, update: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
-    """The new fp32 residual stream, and its norm in the update's type."""
+def add_norm(residual: mx.array, update: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
     residual = residual + update
     return residual, mx.fast.rms_norm(residual, weight, eps).astype(update.dtype)
+
+
+def norm_rope(heads: mx.array, weight: mx.array | None, positions: mx.array, rope: Rope) -> mx.array:
+    x = heads[..., : rope.head_dim]
+    if weight is not None:
+        x = mx.fast.rms_norm(x.astype(mx.float32), weight, rope.eps)
+    # Each row goes in as a sequence of one token, so that it has its own position.
+    x = mx.fast.rope(x[:, :, None], rope.rotary_dim, traditional=False, base=rope.base, scale=1, offset=positions)
+    return x.squeeze(2).astype(heads.dtype)

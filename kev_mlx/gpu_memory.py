@@ -1,0 +1,21 @@
+"""What MLX keeps in memory between requests."""
+
+import mlx.core as mx
+
+from kev_kernels.device import working_set_bytes
+
+BUFFER_POOL_BYTES = 2**30  # uncapped, MLX keeps a freed buffer of every size that it has ever used
+WIRING_MARGIN = 2**24  # Metal also wires MLX's heap of small buffers, and rounds each other buffer up
+
+
+def wire_weights() -> None:
+    """Cap the buffer pool, and stop macOS from paging out what is in memory now. Call it after loading or freeing.
+
+    MLX wires any buffer that fits under its limit, so the limit leaves no room for activations: wiring and unwiring
+    those as they come and go has been reported to panic macOS.
+    """
+    mx.set_cache_limit(BUFFER_POOL_BYTES)
+    if working_set := working_set_bytes():
+        mx.synchronize()
+        mx.clear_cache()
+        mx.set_wired_limit(min(mx.get_active_memory() + WIRING_MARGIN, working_set))
