@@ -8,22 +8,63 @@ kev.decide("I was charged twice.", {"billing": {"type": "noul", "instructions": 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kev_mlx.errors import KevError, RequestError
+from kev_mlx.errors import BusyError, CheckpointError, KevError, ModelError, RequestError
 from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 if TYPE_CHECKING:
     from kev_mlx.kev import Kev
     from kev_mlx.loading import load
+    from kev_mlx.protocol.request import Choice, Noul, Request, Score
+    from kev_mlx.protocol.response import ChoiceAnswer, NoulAnswer, PermuteResponse, Response, ScoreAnswer
+    from kev_mlx.settings import Settings
 
-__all__ = ["Kev", "KevError", "RequestError", "load"]
+    __version__: str
+
+__all__ = [
+    "BusyError",
+    "CheckpointError",
+    "Choice",
+    "ChoiceAnswer",
+    "Kev",
+    "KevError",
+    "ModelError",
+    "Noul",
+    "NoulAnswer",
+    "PermuteResponse",
+    "Request",
+    "RequestError",
+    "Response",
+    "Score",
+    "ScoreAnswer",
+    "Settings",
+    "__version__",
+    "load",
+]
+_MODULES = {
+    "kev": ["Kev"],
+    "loading": ["load"],
+    "protocol.request": ["Choice", "Noul", "Request", "Score"],
+    "protocol.response": ["ChoiceAnswer", "NoulAnswer", "PermuteResponse", "Response", "ScoreAnswer"],
+    "settings": ["Settings"],
+}
 
 prepare_for_mlx()
 
 
-def __getattr__(name: str) -> Any:
-    """Import MLX on first use, so that the command line starts quickly."""
-    modules = {"Kev": "kev_mlx.kev", "load": "kev_mlx.loading"}
-    if name not in modules:
-        raise AttributeError(f"module 'kev_mlx' has no attribute {name!r}")
-    require_mlx()
-    return getattr(import_module(modules[name]), name)
+def _load_name(name: str) -> Any:
+    """Import each name on first use, so that the command line starts quickly."""
+    if name == "__version__":
+        return import_module("importlib.metadata").version("kev-mlx")
+    for module, names in _MODULES.items():
+        if name in names:
+            require_mlx()
+            return getattr(import_module(f"kev_mlx.{module}"), name)
+    raise AttributeError(f"module 'kev_mlx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _load_name

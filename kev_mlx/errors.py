@@ -6,6 +6,8 @@ from kev_convert.errors import CheckpointError as CheckpointError
 from kev_convert.errors import KevError as KevError
 from kev_convert.errors import ModelChangedError as ModelChangedError
 
+TOO_MANY_TOKENS = "max_tokens_exceeded"  # the type of problem on which clients split a request and try again
+
 
 class Problem(NamedTuple):
     loc: tuple[str | int, ...]  # the path to the field within the request

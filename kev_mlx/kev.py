@@ -1,22 +1,32 @@
 """A loaded model."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+import json
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from kev_convert import Manifest
-from kev_mlx.decision import Decision
-from kev_mlx.engine import Engine, Outcome
-from kev_mlx.errors import Problem, RequestError
+from kev_mlx.engine import Engine
+from kev_mlx.engine.futures import mapped, wait_for_all
+from kev_mlx.errors import KevError, ModelError, Problem, RequestError
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.orders import balanced_orders, shuffled_orders
-from kev_mlx.protocol.render import RenderedQuestion, render_question
+from kev_mlx.protocol.render import RenderedQuestion, render_questions
 from kev_mlx.protocol.request import MAX_ORDERS, Choice, PermuteRequest, Request
 from kev_mlx.protocol.response import PermuteResponse, Response
+from kev_mlx.result import PreparedRequest, Result
 from kev_mlx.settings import Settings
 
 RequestLike = Request | Mapping[str, Any]
+# A stream queues a group of requests at once, so that they fill many passes, and the next group before that one ends.
+GROUP_REQUESTS = 512
+GROUP_TOKENS = 32_768
 
 
 @dataclass(eq=False)
@@ -27,69 +37,155 @@ class Kev:
     settings: Settings
     encoder: Encoder
     engine: Engine
+    weights_fingerprint: str = ""
 
     @property
     def temperature(self) -> float:
         return self.settings.temperature or self.manifest.temperature
 
+    @property
+    def dtype(self) -> str:
+        return self.settings.dtype or self.manifest.dtype
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the weights and every setting that moves an answer, wherever the model is stored."""
+        reading = self.settings.model_dump(include={"orders", "date_facts", "truncate_states"})
+        identity = [self.weights_fingerprint, self.dtype, self.temperature, reading]
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+
     def decide(self, state: Any, questions: Mapping[str, Any], *, orders: int | None = None) -> Response:
-        """Answer questions, given as plain dicts or as the TypeSafe SDK's objects, about a text or any JSON value."""
-        return self.decide_many([{"state": state, "questions": questions}], orders=orders)[0]
+        """Answer questions, given as dicts or as objects, about a text, a JSON value or a Python object."""
+        return self.run([self.prepare({"state": state, "questions": questions}, orders=orders)])[0].response()
 
     async def decide_async(self, state: Any, questions: Mapping[str, Any], *, orders: int | None = None) -> Response:
         """`decide` without blocking the event loop. Cancelling it drops the work that is left."""
-        decision = await asyncio.to_thread(self.plan, {"state": state, "questions": questions}, orders=orders)
-        outcome = await asyncio.wrap_future(self.engine.submit([decision.prompt])[0])
-        return await asyncio.to_thread(decision.response, outcome)
+        prepared = await asyncio.to_thread(self.prepare, {"state": state, "questions": questions}, orders=orders)
+        result = await asyncio.wrap_future(self.submit([prepared])[0])
+        return await asyncio.to_thread(result.response)
 
     def decide_many(self, requests: Iterable[RequestLike], *, orders: int | None = None) -> list[Response]:
         """Answer requests, each with a `state` and `questions`, in order. All are checked before any runs."""
-        decisions = []
+        prepared = []
         for index, request in enumerate(requests):
             try:
-                decisions.append(self.plan(request, orders=orders))
+                prepared.append(self.prepare(request, orders=orders))
             except RequestError as error:
-                if index:
-                    error.add_note(f"In the request at index {index}.")
-                raise
-        return list(map(Decision.response, decisions, self.run(decisions)))
+                raise _at_index(error, index) from None
+        return [result.response() for result in self.run(prepared)]
+
+    def stream(self, requests: Iterable[RequestLike], *, orders: int | None = None) -> Generator[Response]:
+        """`decide_many` in constant memory. A bad request raises in its turn, after the answers before it."""
+        with closing(self.results(requests, orders=orders)) as results:
+            for index, result in enumerate(results):
+                if isinstance(result, KevError):
+                    raise _at_index(result, index)
+                yield result.response()
 
     def permute(self, request: PermuteRequest | Mapping[str, Any]) -> PermuteResponse:
         """Answer one choice question in several option orders, as `/v1/systemone/permute` does."""
-        decision = self.plan_permute(request)
-        return decision.permute_response(self.run([decision])[0])
+        return self.run([self.prepare_permute(request)])[0].permute_response()
 
-    def run(self, decisions: Sequence[Decision]) -> list[Outcome]:
-        futures = self.engine.submit([decision.prompt for decision in decisions])
-        try:
-            return [future.result() for future in futures]
-        finally:
-            for future in futures:  # after Ctrl-C or an error, nobody wants the rest
-                future.cancel()
+    def close(self) -> None:
+        """Free the weights and the caches. Requests that are still waiting fail."""
+        self.engine.close()
 
-    def plan(self, request: RequestLike, *, orders: int | None = None) -> Decision:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def prepare(self, request: RequestLike, *, orders: int | None = None) -> PreparedRequest:
         """Validate and tokenize a request. Raises `RequestError`."""
         count = self.settings.orders if orders is None else orders
         if not 1 <= count <= MAX_ORDERS:
             raise RequestError(Problem(("orders",), f"Must be from 1 to {MAX_ORDERS}"))
         request = Request.parse(request)
-        questions = {name: render_question(name, question) for name, question in request.questions.items()}
+        questions = render_questions(request.questions)
         chosen = {
             name: balanced_orders(len(question.keys), count if question.type == "choice" else 1)
             for name, question in questions.items()
         }
-        return self._decision(request, questions, chosen)
+        return self._prepared(request, questions, chosen)
 
-    def plan_permute(self, request: PermuteRequest | Mapping[str, Any]) -> Decision:
+    def prepare_permute(self, request: PermuteRequest | Mapping[str, Any]) -> PreparedRequest:
         permute = PermuteRequest.parse(request)
         name, question = permute.question, permute.request.questions.get(permute.question)
         if not isinstance(question, Choice):
             raise RequestError(Problem(("question",), "Must be the id of a choice question in the request"))
-        orders = shuffled_orders(len(question.criteria), permute.n_perm, permute.seed)
-        return self._decision(permute.request, {name: render_question(name, question)}, {name: orders})
+        orders = shuffled_orders(len(question.criteria), permute.n_perm, permute.seed, distinct=permute.distinct)
+        return self._prepared(permute.request, render_questions({name: question}), {name: orders})
 
-    def _decision(
+    def submit(self, requests: Sequence[PreparedRequest], queue_limit: int | None = None) -> list[Future[Result]]:
+        """Queue requests together, so that they can share a pass. Every way of asking goes through here."""
+        outcomes = self.engine.submit([prepared.prompt for prepared in requests], queue_limit)
+        return [
+            mapped(outcome, partial(Result, prepared, temperature=self.temperature))
+            for prepared, outcome in zip(requests, outcomes, strict=True)
+        ]
+
+    def run(self, requests: Sequence[PreparedRequest]) -> list[Result]:
+        return wait_for_all(self.submit(requests))
+
+    def results(
+        self, requests: Iterable[RequestLike | PreparedRequest | KevError], *, orders: int | None = None
+    ) -> Generator[Result | KevError]:
+        """For each request in order, its result or why it has none. An error given is passed on in its place.
+
+        Reads at most two groups ahead. Raises for a fault that is no one request's.
+        """
+        waiting: deque[Future[Result] | KevError] = deque()
+        try:
+            for group in self._groups(requests, orders):
+                futures = iter(self.submit([item for item in group if isinstance(item, PreparedRequest)]))
+                waiting += [item if isinstance(item, KevError) else next(futures) for item in group]
+                while len(waiting) > len(group):
+                    yield self._next_result(waiting)
+            while waiting:
+                yield self._next_result(waiting)
+        finally:
+            for item in waiting:
+                if isinstance(item, Future):
+                    item.cancel()
+
+    def _groups(
+        self, requests: Iterable[RequestLike | PreparedRequest | KevError], orders: int | None
+    ) -> Iterator[list[PreparedRequest | KevError]]:
+        """Groups start small and double, so that the first answer comes at once."""
+        group: list[PreparedRequest | KevError] = []
+        size, tokens = 1, 0
+        for request in requests:
+            try:
+                item = (
+                    request if isinstance(request, PreparedRequest | KevError) else self.prepare(request, orders=orders)
+                )
+            except RequestError as error:
+                item = error
+            group.append(item)
+            tokens += item.prompt.tokens if isinstance(item, PreparedRequest) else 0
+            if len(group) == size or tokens >= GROUP_TOKENS:
+                yield group
+                group, size, tokens = [], min(2 * size, GROUP_REQUESTS), 0
+        if group:
+            yield group
+
+    def _next_result(self, waiting: deque[Future[Result] | KevError]) -> Result | KevError:
+        """The future leaves `waiting` only once it is done, so that Ctrl-C finds it there and cancels it."""
+        first = waiting[0]
+        error = first if isinstance(first, KevError) else first.exception()
+        waiting.popleft()
+        if isinstance(first, KevError):
+            return first
+        return error if isinstance(error, ModelError) and not self.engine.failure else first.result()
+
+    def _prepared(
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]
-    ) -> Decision:
+    ) -> PreparedRequest:
         prompt = self.encoder.encode(request.state, questions, orders)
-        return Decision(request.model, questions, orders, prompt, self.encoder, self.temperature)
+        return PreparedRequest(request, questions, orders, prompt, self.encoder)
+
+
+def _at_index(error: KevError, index: int) -> KevError:
+    error.add_note(f"In the request at index {index}.")
+    return error

@@ -63,7 +63,7 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 
     engine = on_mlx_thread(build)
     converted.require_unchanged()
-    return Kev(converted.manifest, settings, encoder, engine)
+    return Kev(converted.manifest, settings, encoder, engine, converted.fingerprint)
 
 
 def start_engine(

@@ -15,9 +15,9 @@ from kev_bench.two_pass import Floats, Question, Reading, Tokens
 from kev_convert import geometry_config
 from kev_convert.backbone import EMBEDDING
 from kev_kernels.device import on_gpu
-from kev_mlx.decision import Decision
 from kev_mlx.engine import Outcome, on_mlx_thread
 from kev_mlx.kev import Kev
+from kev_mlx.result import PreparedRequest
 
 OURS, MLX_LM, PYTORCH = "kev-mlx", "mlx-lm", "pytorch"
 
@@ -28,7 +28,7 @@ class Contender(ABC):
     weight_bytes: int | None = None  # None if MLX cannot see its memory
 
     @abstractmethod
-    def run(self, decisions: Sequence[Decision]) -> list[Outcome]: ...
+    def run(self, prepared: Sequence[PreparedRequest]) -> list[Outcome]: ...
 
     @abstractmethod
     def forget(self) -> None:
@@ -43,10 +43,10 @@ class Ours(Contender):
         self.backbone, self.weight_bytes = kev.engine.runner.backbone, subject.weight_bytes
         self.pass_rows: list[int] = []  # of the latest run
 
-    def run(self, decisions: Sequence[Decision]) -> list[Outcome]:
+    def run(self, prepared: Sequence[PreparedRequest]) -> list[Outcome]:
         self.pass_rows = pass_rows = []
         self.kev.engine.on_pass = lambda report: pass_rows.append(report.rows)
-        return self.kev.run(decisions)
+        return [result.outcome for result in self.kev.run(prepared)]
 
     def forget(self) -> None:
         on_mlx_thread(self.kev.engine.cache.clear)
@@ -62,9 +62,9 @@ class Baseline(Contender):
     @abstractmethod
     def read(self, state: Tokens, questions: list[Question]) -> Reading: ...
 
-    def run(self, decisions: Sequence[Decision]) -> list[Outcome]:
+    def run(self, prepared: Sequence[PreparedRequest]) -> list[Outcome]:
         outcomes = []
-        for prompt in (decision.prompt for decision in decisions):
+        for prompt in (request.prompt for request in prepared):
             reading = self.read(prompt.state, [(tokens, readouts) for tokens, readouts in prompt.branches])
             outcomes.append(Outcome([self._logits(rows) for rows in reading.readouts], reading.cached_tokens))
         return outcomes

@@ -21,8 +21,8 @@ from kev_convert import RELEASES, Geometry, Precision
 from kev_convert.backbone import EMBEDDING
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
-from kev_mlx.decision import Decision
 from kev_mlx.engine import on_mlx_thread
+from kev_mlx.result import PreparedRequest
 
 OURS_ON_OPS = f"{OURS}, ops route"
 MEMORY = 2**36  # assumed, so that what the cache keeps does not depend on the machine
@@ -47,7 +47,7 @@ def count_here(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[s
         _watch(contender.backbone.layers[0], pass_rows)
 
     def counts(workload: str, contender: Contender) -> Counts:
-        calls = ([ours.kev.plan(request) for request in call] for call in calls_of(workload, subject.tokenizer))
+        calls = ([ours.kev.prepare(request) for request in call] for call in calls_of(workload, subject.tokenizer))
         contender.forget()
         if WORKLOADS[workload].primed:
             contender.run(next(calls))
@@ -56,14 +56,14 @@ def count_here(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[s
     return {workload: {name: counts(workload, each) for name, each in contenders.items()} for workload in workloads}
 
 
-def _count(contender: Contender, decisions: list[Decision], pass_rows: list[int]) -> Counts:
+def _count(contender: Contender, prepared: list[PreparedRequest], pass_rows: list[int]) -> Counts:
     on_mlx_thread(evaluated.clear)
     pass_rows.clear()
     answered_at: list[int] = []
     if isinstance(contender, Ours):
 
         def submit() -> list[Any]:  # on the MLX thread, so that no answer can come before its callback is set
-            futures = contender.kev.engine.submit([decision.prompt for decision in decisions])
+            futures = contender.kev.engine.submit([request.prompt for request in prepared])
             for future in futures:
                 future.add_done_callback(lambda _: answered_at.append(len(evaluated)))
             return futures
@@ -71,11 +71,11 @@ def _count(contender: Contender, decisions: list[Decision], pass_rows: list[int]
         outcomes = [future.result() for future in on_mlx_thread(submit)]
         on_mlx_thread(mx.synchronize)  # for the rest of that step, and the next, which finds nothing to do
     else:
-        outcomes = contender.run(decisions)
+        outcomes = contender.run(prepared)
     launches, moved = on_mlx_thread(lambda: cost(evaluated))
     later = evaluated[max(answered_at) :] if answered_at else []
     before = on_mlx_thread(lambda: cost(evaluated[: -len(later)]))[0] if later else launches
-    needed = sum(d.prompt.tokens - outcome.cached_tokens for d, outcome in zip(decisions, outcomes, strict=True))
+    needed = sum(d.prompt.tokens - outcome.cached_tokens for d, outcome in zip(prepared, outcomes, strict=True))
     return Counts(
         passes=len(pass_rows),
         rows=sum(pass_rows),

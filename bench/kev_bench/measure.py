@@ -16,9 +16,9 @@ from kev_bench.on_mlx_lm import without_token_loop
 from kev_bench.results import EngineResult, Times, WorkloadResult
 from kev_bench.workloads import WORKLOADS, Request, calls_of
 from kev_kernels.device import on_gpu
-from kev_mlx.decision import Decision
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.kev import Kev
+from kev_mlx.result import Result
 
 # How far one probability may move, by the coarser engine's type. Upstream reports up to 0.054 for bfloat16.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -36,17 +36,17 @@ def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
     """The three steps of `Kev.decide_many`, from text to responses, with this engine as the second."""
     before = on_mlx_thread(_reset_peak)
     began = time.perf_counter()
-    decisions = [kev.plan(request) for request in requests]
-    outcomes = contender.run(decisions)
-    list(map(Decision.response, decisions, outcomes))
+    prepared = [kev.prepare(request) for request in requests]
+    results = [Result(*pair, kev.temperature) for pair in zip(prepared, contender.run(prepared), strict=True)]
+    list(map(Result.response, results))
     seconds = time.perf_counter() - began
-    answers = [each for answers in map(Decision.probabilities, decisions, outcomes) for each in answers.values()]
+    answers = [each for result in results for each in result.probabilities.values()]
     return Call(
         seconds,
         working_bytes=max(0, mx.get_peak_memory() - before),
         probabilities=[probability for answer in answers for probability in answer],
-        tokens=sum(decision.prompt.tokens for decision in decisions),
-        readouts=sum(len(branch.readouts) for decision in decisions for branch in decision.prompt.branches),
+        tokens=sum(request.prompt.tokens for request in prepared),
+        readouts=sum(len(branch.readouts) for request in prepared for branch in request.prompt.branches),
     )
 
 

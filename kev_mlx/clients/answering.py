@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from kev_convert.console import progress
-from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import ScoredQuestion, score_logits, score_probabilities
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.data import Record
 from kev_mlx.records.files import at_line, refuse_lines
+from kev_mlx.result import Doubles
 
 
 class Reply(NamedTuple):

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.job import Floats, Job, Outcome
 from kev_mlx.engine.runner import Runner
 from kev_mlx.engine.scheduler import Scheduler
-from kev_mlx.engine.thread import schedule
-from kev_mlx.errors import BusyError, ModelError
+from kev_mlx.engine.thread import on_mlx_thread, require_mlx_thread, schedule
+from kev_mlx.errors import BusyError, KevError, ModelError
 from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.settings import Settings
+
+CLOSED = "The model has been closed. Load it again."
 
 
 class PassReport(NamedTuple):
@@ -47,6 +50,7 @@ class Engine:
         self.stats = Stats()
         self.queued_requests = self.queued_tokens = 0
         self.failure: BaseException | None = None  # once set, this engine answers nothing more
+        self.closed = False
         self.on_pass: Callable[[PassReport], None] = lambda report: None
         self._scheduler = Scheduler(cache, settings)
         self._lock = threading.Lock()
@@ -60,9 +64,12 @@ class Engine:
         Raises `BusyError` if these would take the queue past `queue_limit` tokens. No call counts for more than half
         of that, so that a huge request neither shuts out all the others nor waits in vain for an empty queue.
         """
+        require_mlx_thread()
         jobs, tokens = [Job(prompt) for prompt in prompts], sum(prompt.tokens for prompt in prompts)
         share = 1.0 if queue_limit is None else min(1.0, queue_limit / 2 / max(1, tokens))
         with self._lock:
+            if self.closed:
+                raise ModelError(CLOSED)
             if self.failure:
                 raise ModelError("The model's worker has stopped.") from self.failure
             if queue_limit is not None and (excess := self._load + int(share * tokens) - queue_limit) > 0:
@@ -73,6 +80,21 @@ class Engine:
                 schedule(self._step)
                 self._stepping = True
         return [job.future for job in jobs]
+
+    def close(self) -> None:
+        """Fail the waiting requests, and return once the weights and the cache are freed."""
+
+        def free() -> None:
+            self._end_all(ModelError(CLOSED))
+            self.cache.clear()
+            del self.runner
+            Runner.release_memory()
+
+        with self._lock:
+            was_closed, self.closed = self.closed, True
+        if not was_closed:
+            with suppress(KevError):  # the thread has ended, and the process is about to
+                on_mlx_thread(free)
 
     def _enter(self, job: Job, load: int) -> None:
         tokens = job.prompt.tokens
@@ -168,8 +190,13 @@ class Engine:
         """An unforeseen error leaves the GPU and the queue in doubt. Fail every job rather than hang or guess."""
         with self._lock:
             self.failure = error
-            jobs = [*self._scheduler.jobs(), *arrivals, *self._arrivals]
+            self._arrivals += arrivals
         stopped = ModelError(f"The model's worker has stopped: {error}")
         stopped.__cause__ = error
+        self._end_all(stopped)
+
+    def _end_all(self, error: KevError) -> None:
+        with self._lock:
+            jobs = [*self._scheduler.jobs(), *self._arrivals]
         for job in jobs:
-            job.end(stopped)
+            job.end(error)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kev_kernels.tree import Prefix, Segment
+from kev_mlx.engine.futures import settle
 from kev_mlx.protocol.encoder import Prompt
 
 Floats = NDArray[np.float32]
@@ -66,9 +67,4 @@ class Job:
     def end(self, error: BaseException | None = None) -> None:
         self.progress = Progress()  # lets go of its prefixes
         self.outcome.queue_seconds = time.perf_counter() - self._submitted - self.outcome.model_seconds
-        if self.future.done() or not self.future.set_running_or_notify_cancel():
-            return
-        if error is None:
-            self.future.set_result(self.outcome)
-        else:
-            self.future.set_exception(error)
+        settle(self.future, error or self.outcome)

@@ -115,7 +115,8 @@ class Runner:
         if isinstance(embedding := self.backbone.embed_tokens, DiskEmbedding):
             embedding.prefetch(tokens)
 
-    def release_memory(self) -> None:
+    @staticmethod
+    def release_memory() -> None:
         mx.clear_cache()
 
     def _warm_up(self) -> None:

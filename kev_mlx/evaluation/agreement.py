@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kev_mlx.decision import Doubles
 from kev_mlx.evaluation.bootstrap import paired
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
 from kev_mlx.protocol.response import DECIMALS
+from kev_mlx.result import Doubles
 
 LARGEST = 10
 

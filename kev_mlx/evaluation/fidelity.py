@@ -14,7 +14,6 @@ import numpy as np
 from kev_convert import Check, Checkpoint, Converted, Weights
 from kev_convert.backbone import EMBEDDING
 from kev_kernels.tree import Indices, Segment, Tree
-from kev_mlx.decision import Doubles, softmax
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
 from kev_mlx.models import Backbone, PointerHead
@@ -23,6 +22,7 @@ from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
+from kev_mlx.result import Doubles, softmax
 
 
 def shipped_requests() -> list[dict[str, Any]]:

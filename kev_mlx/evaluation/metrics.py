@@ -13,10 +13,10 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_mlx.decision import Doubles
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import FLOOR, ScoredQuestion, indices_by
 from kev_mlx.records.data import Record
+from kev_mlx.result import Doubles
 
 Item = TypeVar("Item", ScoredQuestion, Record)
 Values = dict[str, Doubles]  # each [resamples]

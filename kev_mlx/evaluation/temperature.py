@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_mlx.decision import Doubles, softmax
 from kev_mlx.evaluation.metrics import metrics
 from kev_mlx.evaluation.scored import ScoredQuestion, folds
+from kev_mlx.result import Doubles, softmax
 
 GRID = 2 ** (-2 + np.arange(121) / 30)
 FEWEST_ERRORS = 5  # with fewer to hold it back, the fit runs towards certainty

@@ -7,10 +7,10 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kev_mlx.decision import Doubles
 from kev_mlx.evaluation.metrics import confidence_and_correct, cuts
 from kev_mlx.evaluation.scored import ScoredQuestion, folds
 from kev_mlx.protocol.response import DECIMALS
+from kev_mlx.result import Doubles
 
 ONE_SIDED, TWO_SIDED = NormalDist().inv_cdf(0.95), NormalDist().inv_cdf(0.975)
 

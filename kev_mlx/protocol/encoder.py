@@ -5,17 +5,18 @@ branch = QUESTION  instruction tokens  (OPEN  option tokens  CLOSE)...  DECIDE
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from kev_kernels.tree import Indices
-from kev_mlx.errors import KevError, Problem, RequestError
+from kev_mlx.errors import TOO_MANY_TOKENS, KevError, Problem, RequestError
 from kev_mlx.protocol.dates import with_date_facts
+from kev_mlx.protocol.pieces import pieces
 from kev_mlx.protocol.render import Location, RenderedQuestion, render
 
 MAX_STATE_TOKENS = 65_536
@@ -23,8 +24,9 @@ MAX_ROW_TOKENS = 73_728  # the state and one question
 MAX_REQUEST_TOKENS = 1_048_576  # the state and all questions
 DELIMITERS = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>")
 CONTROL_TOKEN = re.compile(r"<\|([A-Za-z0-9_]+)\|>")
-REMEMBERED_LENGTH = 256  # instructions and options this short tend to recur from request to request
-CUT_SLACK = 256  # more tokens than cutting a text short can add at the cut
+THROUGH_DIGITS = re.compile(r"([^0-9]*)([0-9]*)")
+REMEMBERED_LENGTH = 512  # instructions and options this short tend to recur from request to request
+BLOCKING_LENGTH = 1024  # a text this short is tokenized sooner than the interpreter lock could change hands
 
 
 class Branch(NamedTuple):
@@ -51,7 +53,8 @@ class Encoder:
         if len(ids) < len(DELIMITERS):
             raise KevError(f"The tokenizer lacks one of Kev's delimiters: {' '.join(DELIMITERS)}.")
         self._state, self._question, self._open, self._close, self._decide = ids
-        self._tokenizer, self._date_facts, self.truncate_states = tokenizer, date_facts, truncate_states
+        self._date_facts, self.truncate_states = date_facts, truncate_states
+        self.tokenize = partial(_tokenize, tokenizer)  # without escaping
         self._remembered = lru_cache(maxsize=4096)(self.tokenize)
 
     def encode(
@@ -61,11 +64,10 @@ class Encoder:
         orders: Mapping[str, Sequence[Sequence[int]]] | None = None,
     ) -> Prompt:
         """One branch for each question, or for each of its option orders if `orders` gives them."""
-        state_tokens = self._encode_state(state)
-        used = state_tokens[:MAX_STATE_TOKENS]
-        branches, total = [], len(used)
+        state_tokens, sent = self._encode_state(state)
+        branches, total = [], len(state_tokens)
         for name, question in questions.items():
-            instruction, *options = self._encode_question(("questions", name), question, len(used))
+            instruction, *options = self._encode_question(("questions", name), question, len(state_tokens))
             for order in orders[name] if orders else [range(len(options))]:
                 branches.append(self._branch(instruction, [options[index] for index in order]))
                 total += len(branches[-1].tokens)
@@ -73,57 +75,55 @@ class Encoder:
                     message = (
                         f"The request is over the {MAX_REQUEST_TOKENS:,}-token limit. Send fewer questions at once"
                     )
-                    raise RequestError(Problem(("questions",), message, "too_long"))
-        return Prompt(np.array(used, np.int32), branches, len(state_tokens))
+                    raise RequestError(Problem(("questions",), message, TOO_MANY_TOKENS))
+        return Prompt(np.array(state_tokens, np.int32), branches, sent)
 
     def state_text(self, state: Any) -> str:
         text = render(state, ("state",))
         return render(with_date_facts(state, text), ("state",)) if self._date_facts else text
 
-    def tokenize(self, text: str) -> list[int]:
-        """Without escaping. Only the batch call releases the interpreter lock."""
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+    def count_tokens(self, text: str) -> int:
+        """Quick for a response's JSON: each digit is a token of its own, and the text between numbers recurs."""
+        count = 0
+        for match in THROUGH_DIGITS.finditer(text):
+            words, digits = match.groups()
+            words += "0" * bool(digits)  # spaces split differently before a digit
+            count += sum(map(len, self._tokens_by_piece(words))) + len(digits[1:])
+        return count
 
-    def _encode_state(self, state: Any) -> list[int]:
-        limit = None if self.truncate_states else MAX_STATE_TOKENS
-        tokens = [self._state, *self._encode_text(("state",), self.state_text(state), limit)]
-        if limit and len(tokens) > limit:
-            message = (
-                f"The state has at least {len(tokens):,} tokens, over the {limit:,}-token limit. "
-                "Shorten it, or set KEV_TRUNCATE_STATES=1 to read only its start"
-            )
-            raise RequestError(Problem(("state",), message, "too_long"))
-        return tokens
+    def _tokens_by_piece(self, text: str) -> Iterable[list[int]]:
+        return [self._remembered(text)] if len(text) <= REMEMBERED_LENGTH else map(self.tokenize, pieces(text))
+
+    def _encode_state(self, state: Any) -> tuple[list[int], int]:
+        """The tokens to read, and how many the whole state has."""
+        tokens, sent = [self._state], 1
+        for piece in map(self.tokenize, pieces(_escaped(self.state_text(state)))):
+            tokens += piece[: MAX_STATE_TOKENS - len(tokens)]
+            sent += len(piece)
+            if sent > MAX_STATE_TOKENS and not self.truncate_states:
+                message = (
+                    f"The state has at least {sent:,} tokens, over the {MAX_STATE_TOKENS:,}-token limit. "
+                    "Shorten it, or set KEV_TRUNCATE_STATES=1 to read only its start"
+                )
+                raise RequestError(Problem(("state",), message, TOO_MANY_TOKENS))
+        return tokens, sent
 
     def _encode_question(self, location: Location, question: RenderedQuestion, state_length: int) -> list[list[int]]:
-        parts, length = [], 0
-        for text in (question.instruction, *question.options):
-            parts.append(self._encode_text(location, text, MAX_ROW_TOKENS))
-            length += len(parts[-1]) + 2
-            if state_length + length > MAX_ROW_TOKENS:
-                message = (
-                    f"The state has {state_length:,} tokens and this question at least {length:,}, "
-                    f"together over the {MAX_ROW_TOKENS:,}-token limit"
-                )
-                raise RequestError(Problem(location, message, "too_long"))
+        """The tokens of the instruction, then of each option."""
+        texts = [question.instruction, *question.options]
+        parts: list[list[int]] = [[] for _ in texts]
+        length = 2 * len(texts)  # the delimiters
+        for part, text in zip(parts, map(_escaped, texts), strict=True):
+            for piece in self._tokens_by_piece(text):
+                part += piece
+                length += len(piece)
+                if state_length + length > MAX_ROW_TOKENS:
+                    message = (
+                        f"The state has {state_length:,} tokens and this question at least {length:,}, "
+                        f"together over the {MAX_ROW_TOKENS:,}-token limit"
+                    )
+                    raise RequestError(Problem(location, message, TOO_MANY_TOKENS))
         return parts
-
-    def _encode_text(self, location: Location, text: str, limit: int | None) -> list[int]:
-        """The tokens of a user's text. One that is far over `limit` is read only far enough to show that."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(Problem(location, "The text holds a lone surrogate", "string_unicode")) from None
-        text = CONTROL_TOKEN.sub(r"<¦\1¦>", text)  # so that no text can forge a delimiter
-        if len(text) <= REMEMBERED_LENGTH:
-            return self._remembered(text)
-        window = 8 * (limit or len(text))
-        while limit and window < len(text):
-            if len(start := self.tokenize(text[:window])) > limit + 2 * CUT_SLACK:
-                return start[:-CUT_SLACK]
-            window *= 2
-        return self.tokenize(text)
 
     def _branch(self, instruction: list[int], options: list[list[int]]) -> Branch:
         tokens, readouts = [self._question, *instruction], []
@@ -131,3 +131,15 @@ class Encoder:
             tokens += [self._open, *option, self._close]
             readouts.append(len(tokens) - 1)
         return Branch(np.array([*tokens, self._decide], np.int32), [*readouts, len(tokens)])
+
+
+def _escaped(text: str) -> str:
+    """So that no text can forge a delimiter."""
+    return CONTROL_TOKEN.sub(r"<¦\1¦>", text) if "<|" in text else text
+
+
+def _tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Only the batch call releases the interpreter lock."""
+    if len(text) <= BLOCKING_LENGTH:
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

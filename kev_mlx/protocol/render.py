@@ -1,13 +1,12 @@
 """JSON values and questions as the text that the model reads. Any deviation changes answers without an error."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from io import StringIO
 from typing import Any, NamedTuple
 
-from kev_mlx.errors import Problem, RequestError
+from kev_mlx.errors import TOO_MANY_TOKENS, Problem, RequestError
 from kev_mlx.protocol.request import Choice, Noul, Question
 
-MAX_DEPTH = 32
 MAX_CHARACTERS = 2**23  # of an array or object; indentation can make its text 30 times its JSON
 Location = tuple[str | int, ...]
 
@@ -20,33 +19,32 @@ class RenderedQuestion(NamedTuple):
 
 
 def render(value: Any, location: Location, depth: int = 0) -> str:
+    """`value` is plain JSON, as `Request.parse` leaves it."""
     if value is None:
         return ""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float):
+    if not isinstance(value, dict | list):
         return str(value)
-    if not isinstance(value, Mapping | list | tuple):
-        raise RequestError(Problem(location, f"Kev reads text and JSON values, not {type(value).__name__} objects"))
-    if depth == MAX_DEPTH:
-        raise RequestError(Problem(location, f"Nested deeper than the limit of {MAX_DEPTH} levels"))
     text, indent = StringIO(newline=""), "  " * depth
     for entry in _entries(value, location, depth + 1):
         text.write(("\n" if text.tell() else "") + indent + entry)
         if text.tell() > MAX_CHARACTERS:
             message = f"Written out as text, this is over the limit of {MAX_CHARACTERS:,} characters"
-            raise RequestError(Problem(location, message, "too_long"))
+            raise RequestError(Problem(location, message, TOO_MANY_TOKENS))
     return text.getvalue()
 
 
-def _entries(value: Mapping[Any, Any] | Sequence[Any], location: Location, depth: int) -> Iterator[str]:
-    if isinstance(value, Mapping):
+def _entries(value: dict[str, Any] | list[Any], location: Location, depth: int) -> Iterator[str]:
+    if isinstance(value, dict):
         for key, item in value.items():
-            separator = ":\n" if isinstance(item, Mapping | list | tuple) else ": "
+            separator = ":\n" if isinstance(item, dict | list) else ": "
             yield f"{key}{separator}" + render(item, location, depth)
     else:
         for item in value:
             yield "- " + render(item, location, depth).lstrip()
+
+
+def render_questions(questions: Mapping[str, Question]) -> dict[str, RenderedQuestion]:
+    return {name: render_question(name, question) for name, question in questions.items()}
 
 
 def render_question(name: str, question: Question) -> RenderedQuestion:

@@ -1,7 +1,7 @@
 """The response types, and the answer that a question's probabilities make. Fields are in wire order."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -25,7 +25,7 @@ class ChoiceAnswer(BaseModel):
 class ScoreAnswer(BaseModel):
     type: Literal["score"] = "score"
     score: float = Field(description="The expected level, counted from 0.")
-    legend: dict[str, str]
+    legend: dict[str, str | dict[str, Any] | list[Any]]
     probabilities: dict[str, float]
     confidence: float
 
@@ -53,6 +53,18 @@ class Response(BaseModel):
     latency_ms: float = Field(description="Model time of the passes that the request ran in.")
     truncated: bool | None = WhenTruncating
 
+    @property
+    def nouls(self) -> dict[str, NoulAnswer]:
+        return {name: answer for name, answer in self.answers.items() if isinstance(answer, NoulAnswer)}
+
+    @property
+    def choices(self) -> dict[str, ChoiceAnswer]:
+        return {name: answer for name, answer in self.answers.items() if isinstance(answer, ChoiceAnswer)}
+
+    @property
+    def scores(self) -> dict[str, ScoreAnswer]:
+        return {name: answer for name, answer in self.answers.items() if isinstance(answer, ScoreAnswer)}
+
 
 class PermuteRun(BaseModel):
     order: list[str]
@@ -69,20 +81,25 @@ class PermuteResponse(BaseModel):
     usage: StateUsage | None = WhenTruncating
 
 
-def answer(question: RenderedQuestion, probabilities: Sequence[float]) -> Answer:
-    """Every figure comes from the unrounded probabilities."""
+def answer(question: RenderedQuestion, probabilities: Sequence[float], levels: Sequence[Any] = ()) -> Answer:
+    """`levels` are a score's, as the request gave them."""
     if question.type == "noul":
         return NoulAnswer(noul=round(probabilities[1], DECIMALS))
     if question.type == "choice":
         return choice_answer(question.keys, probabilities)
-    levels, total, top = range(len(probabilities)), sum(probabilities), _top(probabilities)
+    count, total, top = len(probabilities), sum(probabilities), _top(probabilities)
     distance = sum(p / total * abs(level - top) for level, p in enumerate(probabilities))
-    uniform_distance = sum(abs(level - levels[-1] / 2) for level in levels) / len(levels)
+    uniform_distance = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    rounded = _rounded(question.keys, probabilities)
+    # The SDKs take text, objects and arrays in a legend, but no number or null.
+    structured = {
+        key: level for key, level in zip(question.keys, levels, strict=False) if isinstance(level, dict | list)
+    }
     return ScoreAnswer(
-        score=round(sum(level * p for level, p in enumerate(probabilities)), DECIMALS),
-        legend=dict(zip(question.keys, question.options, strict=True)),
-        probabilities=_rounded(question.keys, probabilities),
-        confidence=round(max(0, 1 - distance / uniform_distance), DECIMALS) if len(levels) > 1 else 1,
+        score=round(sum(level * p for level, p in enumerate(rounded.values())), DECIMALS),
+        legend=dict(zip(question.keys, question.options, strict=True)) | structured,
+        probabilities=rounded,
+        confidence=round(max(0, 1 - distance / uniform_distance), DECIMALS) if count > 1 else 1,
     )
 
 
@@ -101,4 +118,10 @@ def _top(probabilities: Sequence[float]) -> int:
 
 
 def _rounded(keys: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
-    return {key: round(p, DECIMALS) for key, p in zip(keys, probabilities, strict=True)}
+    """Round so that the total is exactly 1, which gateways check: all go down, then the largest remainders go up."""
+    whole = 10**DECIMALS
+    units = [int(p * whole) for p in probabilities]
+    by_remainder = sorted(range(len(units)), key=lambda index: units[index] - probabilities[index] * whole)
+    for index in by_remainder[: whole - sum(units)]:
+        units[index] += 1
+    return {key: unit / whole for key, unit in zip(keys, units, strict=True)}

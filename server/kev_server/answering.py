@@ -11,17 +11,16 @@ from typing import TypeVar
 from pydantic import BaseModel
 from starlette import requests, responses
 
-from kev_mlx.decision import Decision
-from kev_mlx.engine import Outcome
 from kev_mlx.errors import ModelError
 from kev_mlx.protocol.request import PermuteRequest, Request
 from kev_mlx.protocol.response import PermuteResponse, Response
+from kev_mlx.result import PreparedRequest, Result
 from kev_server.body import Body, Intake
 from kev_server.models import ServedModel
 from kev_server.observing import Trace
 from kev_server.service import Service
 
-Result = TypeVar("Result")
+Value = TypeVar("Value")
 INLINE_TOKENS = 512  # questions this short get their response built sooner than another thread could wake
 
 
@@ -31,24 +30,24 @@ class Endpoint:
     summary: str
     request: type[Request | PermuteRequest]
     response: type[BaseModel]
-    respond: Callable[[Decision, Outcome], BaseModel]
+    respond: Callable[[Result], BaseModel]
 
 
 ENDPOINTS = (
-    Endpoint("/v1/systemone", "Answer questions about a state", Request, Response, Decision.response),
+    Endpoint("/v1/systemone", "Answer questions about a state", Request, Response, Result.response),
     Endpoint(
         "/v1/systemone/separate",
         "Answer each question as a request of its own",
         Request,
         Response,
-        partial(Decision.response, separate=True),
+        partial(Result.response, separate=True),
     ),
     Endpoint(
         "/v1/systemone/permute",
         "Answer one choice question in several option orders",
         PermuteRequest,
         PermuteResponse,
-        Decision.permute_response,
+        Result.permute_response,
     ),
 )
 
@@ -69,38 +68,38 @@ class Answerer:
             began, small = time.perf_counter(), body.small
             threads = self._small if small else self._large
             planning = loop.run_in_executor(threads, self._plan, endpoint, body)
-            model, decision = await _unless_caller_leaves(request, planning)
+            model, prepared = await _unless_caller_leaves(request, planning)
         del body
         trace.model, trace.stages["tokenize"] = model.name, time.perf_counter() - began
 
         try:
-            [future] = model.kev.engine.submit([decision.prompt], self._queue_tokens)
-            outcome = await _unless_caller_leaves(request, asyncio.wrap_future(future))
+            [future] = model.kev.submit([prepared], self._queue_tokens)
+            result = await _unless_caller_leaves(request, asyncio.wrap_future(future))
         except ModelError:
             self._service.require_ready()  # a dead worker is a 503, and its reason is for the log alone
             raise
-        trace.tokens, trace.cached_tokens = decision.prompt.tokens, outcome.cached_tokens
-        trace.stages |= {"queue": outcome.queue_seconds, "model": outcome.model_seconds}
+        trace.tokens, trace.cached_tokens = prepared.prompt.tokens, result.outcome.cached_tokens
+        trace.stages |= {"queue": result.outcome.queue_seconds, "model": result.outcome.model_seconds}
 
         def write() -> str:
-            return endpoint.respond(decision, outcome).model_dump_json()
+            return endpoint.respond(result).model_dump_json()
 
         began = time.perf_counter()
-        inline = small and decision.prompt.tokens - len(decision.prompt.state) <= INLINE_TOKENS
+        inline = small and prepared.prompt.tokens - len(prepared.prompt.state) <= INLINE_TOKENS
         content = write() if inline else await loop.run_in_executor(threads, write)
         trace.stages["respond"] = time.perf_counter() - began
         return responses.Response(content, media_type="application/json")
 
-    def _plan(self, endpoint: Endpoint, body: Body) -> tuple[ServedModel, Decision]:
+    def _plan(self, endpoint: Endpoint, body: Body) -> tuple[ServedModel, PreparedRequest]:
         request = endpoint.request.parse(body.json())
         if isinstance(request, PermuteRequest):
             model = self._service.select(request.request.model)
-            return model, model.kev.plan_permute(request)
+            return model, model.kev.prepare_permute(request)
         model = self._service.select(request.model)
-        return model, model.kev.plan(request)
+        return model, model.kev.prepare(request)
 
 
-async def _unless_caller_leaves(request: requests.Request, work: asyncio.Future[Result]) -> Result:
+async def _unless_caller_leaves(request: requests.Request, work: asyncio.Future[Value]) -> Value:
     """Await `work`, or cancel it when the connection closes. Once the body is read, that is the only message left."""
 
     async def cancel_on_leaving() -> None:

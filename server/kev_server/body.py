@@ -18,7 +18,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kev_mlx.errors import BusyError, Problem, RequestError
-from kev_mlx.protocol.render import MAX_DEPTH
+from kev_mlx.protocol.values import MAX_DEPTH
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -75,8 +75,8 @@ def stand_in_change(shared, base, precision, questions=200):
     )
     count = 1 + sum(total < questions for total in accumulate(map(len, recorded)))
     kev = kev_mlx.load(Path(shared) / "trained/checkpoint", base=base, dtype=precision.dtype, bits=precision.bits)
-    decisions = [kev.plan(request) for request in requests[:count]]
-    actual = [p for d, o in zip(decisions, kev.run(decisions), strict=True) for p in d.probabilities(o).values()]
+    prepared = [kev.prepare(request) for request in requests[:count]]
+    actual = [p for result in kev.run(prepared) for p in result.probabilities.values()]
     expected = [p for line in recorded[:count] for p in line.values()]
     return compare(list(map(np.array, expected)), list(map(np.array, actual)))
 

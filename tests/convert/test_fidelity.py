@@ -30,9 +30,8 @@ def command(*arguments):
 
 def served(converted):
     kev = kev_mlx.load(converted.folder)
-    decisions = [kev.plan(request) for request in fidelity.shipped_requests()]
-    outcomes = kev.run(decisions)
-    return [np.array(p) for d, o in zip(decisions, outcomes, strict=True) for p in d.probabilities(o).values()]
+    results = kev.run([kev.prepare(request) for request in fidelity.shipped_requests()])
+    return [np.array(p) for result in results for p in result.probabilities.values()]
 
 
 def test_the_figures_are_per_question():

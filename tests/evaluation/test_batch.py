@@ -37,7 +37,7 @@ def command(run, server):
 
 
 def test_answers_equal_decide_many_in_order_around_bad_rows(run, kev, monkeypatch):
-    monkeypatch.setattr(local, "GROUP_REQUESTS", 3)
+    monkeypatch.setattr("kev_mlx.kev.GROUP_REQUESTS", 3)
     good = [{"id": index, "state": f"ticket {index}", "questions": QUESTIONS} for index in range(8)]
     bad = ["{oops", json.dumps({"id": "x", "state": "no questions"}), json.dumps(good[0] | {"state": "\ud800"})]
     Path("in.jsonl").write_text("\n".join([*map(json.dumps, good[:2]), "", *bad, *map(json.dumps, good[2:])]))
@@ -56,7 +56,7 @@ def test_answers_equal_decide_many_in_order_around_bad_rows(run, kev, monkeypatc
 
 
 def test_a_local_model_reads_only_two_groups_ahead_and_drops_them_when_stopped(kev, monkeypatch):
-    monkeypatch.setattr(local, "GROUP_REQUESTS", 5)
+    monkeypatch.setattr("kev_mlx.kev.GROUP_REQUESTS", 5)
     unread = iter([Request.parse({"state": "a", "questions": QUESTIONS})] * 100)
     replies = local.LocalModel(kev).answer(unread)
     next(replies)

@@ -18,8 +18,7 @@ def answers(kev, case):
     request = golden.request_of(case)
     if not case["path"].endswith("/permute"):
         return golden.probabilities(kev, request)[0]
-    decision = kev.plan_permute(request)
-    logits = kev.run([decision])[0].logits
+    logits = kev.run([kev.prepare_permute(request)])[0].outcome.logits
     return np.concatenate([mx.softmax(mx.array(branch) / kev.temperature) for branch in logits])
 
 

@@ -32,7 +32,7 @@ def rows_for(kev, name, *requests):
     before = kev.engine.stats.rows
     for found, each in zip(golden.probabilities(kev, *requests), requests, strict=True):
         np.testing.assert_allclose(found, golden.probabilities(cold(name), each)[0], atol=1e-4)
-    prompts = [kev.plan(each).prompt for each in requests]
+    prompts = [kev.prepare(each).prompt for each in requests]
     return kev.engine.stats.rows - before - sum(prompt.tokens - len(prompt.state) for prompt in prompts)
 
 
@@ -69,7 +69,7 @@ def test_a_growing_transcript_computes_only_what_is_new(name):
 
 def test_text_that_changes_the_last_tokens_still_finds_the_state():
     kev, start = golden.load(MODELS[0]), digits(0, 200) + " charg"
-    before, after = (kev.plan(request(state)).prompt.state for state in (start, start + "ed twice"))
+    before, after = (kev.prepare(request(state)).prompt.state for state in (start, start + "ed twice"))
     assert before.tolist() != after[: len(before)].tolist()
     rows_for(kev, MODELS[0], request(start))
     assert rows_for(kev, MODELS[0], request(start + "ed twice")) < 16
@@ -130,7 +130,7 @@ def test_a_cancelled_request_stops_and_its_retry_resumes():
 
 def test_a_full_queue_refuses_but_one_huge_request_does_not_fill_it():
     kev = golden.load(MODELS[0])
-    ticket, huge = (kev.plan(request(state)).prompt for state in ("x", digits(1, 900)))
+    ticket, huge = (kev.prepare(request(state)).prompt for state in ("x", digits(1, 900)))
 
     def submit(prompt):
         return kev.engine.submit([prompt], queue_limit=4 * ticket.tokens)[0]
@@ -168,7 +168,7 @@ def test_a_failed_allocation_evicts_and_tries_again(monkeypatch):
 def test_a_request_that_never_fits_fails_alone(monkeypatch):
     kev = golden.load(MODELS[0])
     failing(kev, monkeypatch, "[malloc] Unable to allocate 9 bytes.", lambda tree: len(tree.tokens) > 200)
-    big, small = kev.engine.submit([kev.plan(request(state)).prompt for state in (digits(1, 300), "x")])
+    big, small = kev.engine.submit([kev.prepare(request(state)).prompt for state in (digits(1, 300), "x")])
     with pytest.raises(ModelError, match="Out of memory"):
         big.result()
     assert len(small.result().logits) == 3

@@ -1,16 +1,26 @@
 import json
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
+from enum import Enum
+from itertools import permutations
 
+import numpy as np
 import pytest
 import typesafe_sdk
+from hypothesis import example, given
+from hypothesis import strategies as st
+from pydantic import BaseModel
 from tokenizers import Tokenizer
 
 from kev_mlx import RequestError
 from kev_mlx.protocol import encoder as limits
+from kev_mlx.protocol import pieces
 from kev_mlx.protocol.dates import with_date_facts
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.orders import balanced_orders, shuffled_orders
-from kev_mlx.protocol.render import RenderedQuestion, render, render_question
-from kev_mlx.protocol.request import Request
+from kev_mlx.protocol.render import RenderedQuestion, render, render_questions
+from kev_mlx.protocol.request import PermuteRequest, Request
 from kev_mlx.protocol.response import answer
 from tests.support import golden
 
@@ -22,11 +32,12 @@ def tokenizer(name="qwen35-lora"):
 
 
 def rendered(request):
-    return {name: render_question(name, question) for name, question in Request.parse(request).questions.items()}
+    return render_questions(Request.parse(request).questions)
 
 
 def encode(state, questions=NOUL, **options):
-    return Encoder(tokenizer(), **options).encode(state, rendered({"state": state, "questions": questions}))
+    request = Request.parse({"state": state, "questions": questions})
+    return Encoder(tokenizer(), **options).encode(request.state, render_questions(request.questions))
 
 
 def single_pass_cases(name):
@@ -44,7 +55,7 @@ def single_pass_cases(name):
         ('["x", ["y", ["z"]]]', "- x\n- - y\n  - - z"),
         ('[" x"]', "- x"),
         ('["a\\r\\nb\\r"]', "- a\r\nb\r"),
-        ("[-0, 1E2, 1e16, 0.00001, true, NaN]", "- 0\n- 100.0\n- 1e+16\n- 1e-05\n- True\n- nan"),
+        ("[-0, 1E2, 1e16, 0.00001, true, Infinity]", "- 0\n- 100.0\n- 1e+16\n- 1e-05\n- True\n- inf"),
     ],
 )
 def test_json_values_render_as_in_training(value, text):
@@ -66,14 +77,31 @@ def test_texts_and_tokens_are_upstreams(name):
 
 
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)
-def test_recorded_probabilities_give_upstreams_answers_to_the_letter(name):
+def test_recorded_probabilities_give_upstreams_answers_but_for_the_total(name):
     for case in single_pass_cases(name):
-        questions, branches = rendered(golden.request_of(case)), case["passes"][0]["branches"]
-        answers = {
-            key: answer(question, branch["probabilities"]).model_dump()
-            for (key, question), branch in zip(questions.items(), branches, strict=True)
-        }
-        assert json.dumps(answers) == json.dumps(case["response"]["answers"])
+        request, branches = golden.request_of(case), case["passes"][0]["branches"]
+        for (key, question), branch in zip(rendered(request).items(), branches, strict=True):
+            asked, recorded = request["questions"][key], case["response"]["answers"][key]
+            ours = answer(question, branch["probabilities"], asked.get("criteria") or ()).model_dump()
+            expected = golden.with_our_differences(recorded, ours, asked)
+            if round(sum(recorded.get("probabilities", {"": 1}).values()), 6) != 1:
+                assert ours["probabilities"] == pytest.approx(recorded["probabilities"], abs=1.0001e-4)
+                expected["probabilities"] = ours["probabilities"]
+            assert json.dumps(ours) == json.dumps(expected)
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=255).filter(any))
+@example([1, 1, 1])
+@example([1] * 255)
+def test_probabilities_total_one_and_the_score_is_their_mean(weights):
+    exact, keys = [weight / sum(weights) for weight in weights], [str(level) for level in range(len(weights))]
+    score, choice = (answer(RenderedQuestion(kind, "", keys, keys), exact) for kind in ("score", "choice"))
+    sent = list(score.probabilities.values())
+    assert sum(sent) == pytest.approx(1, abs=1e-9)
+    assert sent == pytest.approx(exact, abs=1e-4)
+    assert score.score == pytest.approx(sum(level * p for level, p in enumerate(sent)), abs=1e-9)
+    assert choice.probabilities == score.probabilities
+    assert choice.probabilities[choice.choice] == max(sent)
 
 
 def test_confidence_examples():
@@ -106,11 +134,21 @@ def test_the_sdks_question_objects_read_as_their_dicts():
         ("SECRET", {"q": {"type": ["SECRET"]}}, "questions.q: A question's type must be"),
         ("SECRET", {"q": typesafe_sdk.Box(instructions="SECRET")}, "questions.q: A box question"),
         ("SECRET", {"q": "SECRET"}, "questions.q: A question must be an object"),
-        ("SECRET", {"q": {"type": "score", "criteria": {"SECRET": 1}}}, "criteria: .* Sequence"),
-        ("SECRET", {"q": {"type": "score", "criteria": {"SECRET", "b"}}}, "criteria: .* Sequence"),
+        ("SECRET", {"q": {"type": "score", "criteria": {"SECRET": 1}}}, "criteria: The levels must be an array"),
+        ("SECRET", {"q": {"type": "score", "criteria": {"SECRET", "b"}}}, "criteria: The levels must be an array"),
         ("SECRET", {str(index): NOUL["q"] for index in range(10_001)}, "10,001 questions"),
-        ("SECRET\ud800", NOUL, "state: The text holds a lone surrogate"),
-        ("SECRET", {"q": {"type": "noul", "instructions": "\ud800"}}, "questions.q: The text holds a lone surrogate"),
+        ("SECRET", {"q": {"type": "score", "criteria": "SECRET,high"}}, "criteria: The levels must be an array"),
+        ("SECRET", {"q": {"type": "noul", "instruction": "SECRET"}}, "'instruction'. Did you mean 'instructions'"),
+        ("SECRET", {"q": {"type": "noul", "Question": "SECRET"}}, "'Question'. Did you mean 'instructions'"),
+        ("SECRET", {"q": {"type": "noul", "critera": {"true": "SECRET"}}}, "'critera'. Did you mean 'criteria'"),
+        ("SECRET", {"q": {"type": "choice", "options": {"SECRET": None}}}, "'options'. Did you mean 'criteria'"),
+        ("SECRET", {"q": {"type": "noul", "criteria": {"yes": "SECRET"}}}, "criteria: .* under 'true' and 'false'"),
+        (float("nan"), NOUL, "state: NaN"),
+        ({"subject": "SECRET", "notes": [np.float32("nan")]}, NOUL, "state: NaN"),
+        ([np.datetime64("NaT")], NOUL, "state: NaN"),
+        ("SECRET", {"q": {"type": "choice", "criteria": {"a": float("nan")}}}, "criteria.a: NaN"),
+        ({"SECRET", "b"}, NOUL, "state: Kev reads text and JSON values, not set"),
+        ([object()], NOUL, "state: Kev reads text and JSON values, not object"),
         ({"a": b"SECRET"}, NOUL, "state: Kev reads text and JSON values, not bytes"),
         (json.loads("[" * 32 + "0," * 200_000 + "0" + "]" * 32), NOUL, "state: .* 8,388,608 characters"),
         (json.loads("[" * 33 + "]" * 33), NOUL, "state: Nested deeper than the limit of 32"),
@@ -141,7 +179,7 @@ def test_truncation_keeps_the_start_and_counts_the_whole():
 
 def test_a_huge_state_is_refused_without_tokenizing_it_all(monkeypatch):
     monkeypatch.setattr(limits, "MAX_STATE_TOKENS", 1000)
-    with pytest.raises(RequestError, match=r"at least 7,\d\d\d tokens"):
+    with pytest.raises(RequestError, match=r"at least 8,193 tokens"):
         encode("7" * 10_000_000)
 
 
@@ -162,3 +200,101 @@ def test_balanced_orders_differ_and_show_each_option_in_each_place():
 
 def test_shuffled_orders_are_upstreams():
     assert shuffled_orders(4, 3, seed=0) == [[0, 1, 2, 3], [2, 0, 1, 3], [0, 1, 3, 2]]
+
+
+def test_distinct_orders_are_all_of_them_when_there_are_few():
+    assert sorted(shuffled_orders(3, 8, seed=0, distinct=True)) == list(map(list, permutations(range(3))))
+    orders = shuffled_orders(4, 20, seed=0, distinct=True)
+    assert (orders[0], len({tuple(order) for order in orders})) == ([0, 1, 2, 3], 20)
+
+
+def test_a_misspelt_field_is_refused_at_every_level_and_other_unknown_ones_are_ignored():
+    request = {"state": "x", "questions": {"q": {"type": "noul", "instructions": "y", "weight": 2, "text": "z"}}}
+    assert Request.parse(request | {"user": "u", "keep_alive": 5, "image": None}).questions["q"].instructions == "y"
+    with pytest.raises(RequestError, match=r"'modle'\. Did you mean 'model'"):
+        Request.parse(request | {"modle": "4b"})
+    with pytest.raises(RequestError, match=r"'n_perms'\. Did you mean 'n_perm'"):
+        PermuteRequest.parse({"request": request, "question": "q", "n_perms": 3})
+
+
+def test_descriptions_that_upstream_drops_are_refused():
+    with pytest.raises(RequestError, match=r"stray_keys.*under 'true' and 'false'"):
+        Request.parse(golden.recorded_cases("qwen35-lora")["noul-criteria"]["request"])
+
+
+def test_half_an_emoji_reads_as_the_replacement_character():
+    def request(half):
+        return {
+            "state": {half: [half]},
+            "questions": {"q": {"type": "score", "instructions": half, "criteria": [half]}},
+        }
+
+    assert Request.parse(request("Great \ud83d")) == Request.parse(request("Great \ufffd"))
+
+
+def test_python_objects_read_as_the_json_that_they_stand_for():
+    class Plan(Enum):
+        PRO = "pro"
+
+    class Customer(BaseModel):
+        plan: Plan
+        since: date
+
+    @dataclass
+    class Order:
+        customer: Customer
+        total: Decimal
+        weight: np.float32
+
+    state = {
+        "order": Order(Customer(plan=Plan.PRO, since=date(2024, 5, 1)), Decimal("9.50"), np.float32(0.1)),
+        Plan.PRO: (np.int64(3), np.bool_(True), np.str_("s"), np.array([0.1, 2], np.float32)),
+        7: [datetime(2024, 5, 1, 9, 30), np.datetime64("2024-05-02")],
+    }
+    expected = {
+        "order": {"customer": {"plan": "pro", "since": "2024-05-01"}, "total": "9.50", "weight": 0.1},
+        "pro": [3, True, "s", [0.1, 2.0]],
+        "7": ["2024-05-01T09:30:00", "2024-05-02"],
+    }
+    assert json.dumps(Request.parse({"state": state, "questions": NOUL}).state) == json.dumps(expected)
+
+
+FRAGMENTS = [
+    "a",
+    "The",
+    " ",
+    "  ",
+    "\n",
+    "7",
+    "42",
+    ",",
+    ".",
+    "'s",
+    "_",
+    "e\u0301",
+    "\u0301",
+    "ผม",
+    "好。",
+    "😀",
+    "<think>",
+]
+
+
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=60).map("".join))
+def test_text_in_pieces_has_the_tokens_of_the_whole(text):
+    encoder = Encoder(tokenizer())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "PIECE", 1)
+        assert [token for piece in pieces.pieces(text) for token in encoder.tokenize(piece)] == encoder.tokenize(text)
+    written = json.dumps({text: 0.25, "long": text * 20})
+    assert encoder.count_tokens(written) == len(encoder.tokenize(written))
+
+
+def test_the_tokenizer_never_gets_more_than_a_piece(monkeypatch):
+    """It takes hundreds of bytes for each token, so a 4 MiB text at once would take a gigabyte."""
+    lengths, tokenize = [], limits._tokenize
+    monkeypatch.setattr(pieces, "LONGEST_PIECE", 10_000)
+    monkeypatch.setattr(limits, "_tokenize", lambda *args: lengths.append(len(args[1])) or tokenize(*args))
+    assert encode("~" * 70_000, truncate_states=True).state_tokens_sent == 70_001
+    assert Encoder(tokenizer()).count_tokens("~" * 70_000) == 70_000
+    assert max(lengths) == 10_000

@@ -7,8 +7,8 @@ from pathlib import Path
 import kev_mlx.loading
 import kev_server.run
 from kev_mlx.cli import main
-from kev_mlx.decision import Decision
 from kev_mlx.engine.runner import Runner
+from kev_mlx.result import Result
 
 RIG = Path(os.environ["RIG"])
 
@@ -44,6 +44,6 @@ def before_a_pass():
 
 rig(kev_mlx.loading, "start_engine", lambda: wait_while("loading"))
 rig(Runner, "run", before_a_pass)
-rig(Decision, "probabilities", lambda: raise_if("bug", KeyError))
+rig(Result, "answers", lambda: raise_if("bug", KeyError))
 kev_server.run.STUCK_SECONDS = float(os.environ.get("RIG_STUCK_SECONDS", kev_server.run.STUCK_SECONDS))
 main()

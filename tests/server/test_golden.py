@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 from tests.server.harness import client_of, refusal
 from tests.support import golden
@@ -50,10 +51,14 @@ def test_answer_is_upstreams(server_with, checkpoint, name):
         timed["latency_ms"] = 0
     if "answers" in recorded:
         recorded["model"] = checkpoint
-        # A last digit that rounds the other way can drop a zero, and so a token.
-        slack = 0 if actual["answers"] == recorded["answers"] else 8
-        assert abs(actual["usage"]["output_tokens"] - recorded["usage"]["output_tokens"]) <= slack
-        actual["usage"]["output_tokens"] = recorded["usage"]["output_tokens"]
+        # Upstream's count is of the JSON of its own answers, and ours of ours.
+        tokenizer = Tokenizer.from_file(str(golden.checkpoint_folder(checkpoint) / "tokenizer.json"))
+        for side in (actual, recorded):
+            assert side["usage"].pop("output_tokens") == len(tokenizer.encode(json.dumps(side["answers"])).ids)
+        for key, question in golden.request_of(case)["questions"].items():
+            recorded["answers"][key] = golden.with_our_differences(
+                recorded["answers"][key], actual["answers"][key], question
+            )
     for timed in recorded.get("runs", [recorded]):
         timed["latency_ms"] = 0
     assert_same(actual, recorded)

@@ -62,8 +62,7 @@ REFUSED = {
     "box": ('{"state": "", "questions": {"dog": {"type": "box"}}}', JSON, 422, "questions.dog: A box question"),
     "list-as-type": ('{"state": "", "questions": {"q": {"type": []}}}', JSON, 422, "type must be"),
     "nan-and-invalid": ('{"state": NaN, "questions": NaN}', JSON, 422, "questions"),
-    "surrogate-state": (with_state(rb'"\ud800"'), JSON, 422, "surrogate"),
-    "surrogate-bytes": (with_state(b'"\xed\xa0\x80"'), JSON, 422, "surrogate"),
+    "nan": (with_state(b"NaN"), JSON, 422, "NaN"),
     "surrogate-id": (r'{"state": "", "questions": {"\ud800": {"type": "noul"}}}', JSON, 422, "questions"),
     "surrogate-model": (json.dumps(TICKET | {"model": "\ud800"}), JSON, 422, "model"),
     "surrogate-option": (
@@ -80,9 +79,10 @@ def test_bad_body_is_refused_with_its_cause(client, content, headers, status, wo
     assert words in refusal(client.post(ANSWER, content=content, headers=headers), status)
 
 
-def test_nan_is_read_as_a_word(client):
-    literal, word = (client.post(ANSWER, content=with_state(state)).json() for state in (b"NaN", b'"nan"'))
-    assert literal["answers"] == word["answers"]
+def test_half_an_emoji_is_read_as_the_replacement_character(client):
+    states = (rb'"\ud800"', b'"\xed\xa0\x80"', rb'"\ufffd"')
+    escaped, raw, replaced = (client.post(ANSWER, content=with_state(state)).json()["answers"] for state in states)
+    assert escaped == raw == replaced
 
 
 def peak_memory(server):

@@ -99,7 +99,7 @@ def test_pytorch_loads_the_output_and_gives_the_same_probabilities(name, tmp_pat
     kev = kev_mlx.load(out, base=golden.base_folder(name), dtype="float32")
     reference, request = Reference(out, golden.base_folder(name)), branching()[0]
     with torch.no_grad():
-        expected = [(z / reference.temperature).softmax(0) for z in reference.logits([kev.plan(request).prompt])]
+        expected = [(z / reference.temperature).softmax(0) for z in reference.logits([kev.prepare(request).prompt])]
     assert np.abs(golden.probabilities(kev, request)[0] - torch.cat(expected).numpy()).max() < 1e-4
     text = json.dumps(request) + "<|fim_suffix|> é"
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)

@@ -34,8 +34,7 @@ def data(tmp_path):
 def served_metrics(model, name, tickets):
     kev, rows = kev_mlx.load(model, base=golden.base_folder(name), dtype="float32"), []
     for record in records(tickets):
-        decision = kev.plan(record.request)
-        rows += score_probabilities(record, decision.probabilities(kev.run([decision])[0]))
+        rows += score_probabilities(record, kev.run([kev.prepare(record.request)])[0].probabilities)
     return metrics(rows)
 
 
