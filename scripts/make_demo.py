@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from kev_convert import ArrayWeights, Geometry, Head, RandomModel, write_release
 from kev_convert.files import require_vacant
-from kev_convert.store.releases import DEMO_BASE
+from kev_convert.formats.head import DEMO_BASE
 from kev_kernels.shapes import DeltaShape
 from kev_mlx.protocol.encoder import DELIMITERS
 from kev_mlx.training.augment import NONE_OPTIONS

@@ -13,7 +13,7 @@ from kev_bench.on_mlx_lm import OnMlxLm
 from kev_bench.subject import Subject
 from kev_bench.two_pass import Floats, Question, Reading, Tokens
 from kev_convert import geometry_config
-from kev_convert.backbone import EMBEDDING
+from kev_convert.geometry import EMBEDDING
 from kev_kernels.device import on_gpu
 from kev_mlx.engine import Outcome, on_mlx_thread
 from kev_mlx.kev import Kev

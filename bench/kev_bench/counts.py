@@ -18,7 +18,7 @@ from kev_bench.subject import Subject
 from kev_bench.tracing import evaluated
 from kev_bench.workloads import WORKLOADS, calls_of
 from kev_convert import RELEASES, Geometry, Precision
-from kev_convert.backbone import EMBEDDING
+from kev_convert.geometry import EMBEDDING
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
 from kev_mlx.engine import on_mlx_thread

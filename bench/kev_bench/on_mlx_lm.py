@@ -15,8 +15,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from kev_bench.subject import Subject
 from kev_bench.two_pass import Floats, Tokens, TwoPass
 from kev_convert import geometry_config
-from kev_convert.backbone import EMBEDDING
-from kev_convert.precision import to_mlx
+from kev_convert.formats.precision import to_mlx
+from kev_convert.geometry import EMBEDDING
 from kev_kernels.device import on_gpu
 
 

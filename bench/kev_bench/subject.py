@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kev_convert import Converted, Geometry, Manifest, Precision, RandomModel
-from kev_convert.backbone import EMBEDDING
-from kev_convert.precision import to_mlx
+from kev_convert.formats.precision import to_mlx
+from kev_convert.geometry import EMBEDDING
 from kev_kernels.choice import choose_route
 from kev_kernels.route import Route
 from kev_mlx.engine import Engine, on_mlx_thread

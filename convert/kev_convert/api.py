@@ -1,6 +1,6 @@
 """The names that `kev_convert` exports, imported when one of them is first used."""
 
-from kev_convert.backbone import ArrayWeights, Backbone, Weights, open_base
+from kev_convert.backbone import ArrayWeights, open_base
 from kev_convert.checkpoint import Checkpoint, open_checkpoint, write_release
 from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
@@ -9,12 +9,12 @@ from kev_convert.formats.adapter import Adapter
 from kev_convert.formats.config import geometry_config, read_geometry
 from kev_convert.formats.head import Head
 from kev_convert.formats.manifest import Check, Manifest
+from kev_convert.formats.precision import Precision
+from kev_convert.formats.tensors import Weights
 from kev_convert.geometry import Geometry
-from kev_convert.precision import Precision
+from kev_convert.resolving import convert, find_converted, open_source, resolve
 from kev_convert.store.budget import default_dtype, default_model, memory_needed, usable_memory
-from kev_convert.store.cache import cached_entries, entries_of
 from kev_convert.store.releases import DEMO, RELEASES, release_name
-from kev_convert.store.resolving import convert, find_converted, open_source, refresh, resolve
 from kev_convert.synthetic import RandomModel
 from kev_convert.temperature import save_with_temperature
 
@@ -23,7 +23,6 @@ __all__ = [
     "RELEASES",
     "Adapter",
     "ArrayWeights",
-    "Backbone",
     "Check",
     "Checkpoint",
     "CheckpointError",
@@ -34,11 +33,9 @@ __all__ = [
     "Precision",
     "RandomModel",
     "Weights",
-    "cached_entries",
     "convert",
     "default_dtype",
     "default_model",
-    "entries_of",
     "find_converted",
     "geometry_config",
     "home",
@@ -47,7 +44,6 @@ __all__ = [
     "open_checkpoint",
     "open_source",
     "read_geometry",
-    "refresh",
     "release_name",
     "resolve",
     "save_with_temperature",

@@ -1,13 +1,12 @@
-"""A backbone in Hugging Face's layout, read and written in ours.
+"""A backbone stored in Hugging Face's layout, translated to and from ours.
 
-Ours has no prefix, has the convolution as [channels, width, 1], and multiplies by a norm's weight as it stands.
+In ours, names have no prefix, the convolution is [channels, width, 1], and zero-centred norms have their 1 added.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -17,33 +16,25 @@ from kev_convert.embedding import EmbeddingFile
 from kev_convert.errors import CheckpointError
 from kev_convert.files import write_json
 from kev_convert.formats.config import CONFIG, geometry_config, load_geometry
+from kev_convert.formats.manifest import MANIFEST
 from kev_convert.formats.reading import damaged, read_json
 from kev_convert.formats.tensors import (
     ALL,
     BFLOAT16,
     INDEX,
     Array,
-    Spec,
     StoredTensor,
+    TensorSpec,
+    Weights,
     open_tensors,
     row_blocks,
     write_shards,
 )
 from kev_convert.formats.tokenizer import TOKENIZER, TOKENIZER_CONFIG, repair_tokenizer
-from kev_convert.geometry import Geometry, Shapes
-from kev_convert.store.origin import MANIFEST, Origin, locate, open_origin
+from kev_convert.geometry import EMBEDDING, Geometry, Shapes
+from kev_convert.store.origin import Origin, locate, open_origin
 
-EMBEDDING = "embed_tokens.weight"
 _PREFIXES = ("model.language_model.", "model.")
-
-
-class Weights(Protocol):
-    """Anything that gives a backbone's tensors, or some of their rows, in our names and layout and in fp32."""
-
-    @property
-    def geometry(self) -> Geometry: ...
-
-    def read(self, name: str, rows: slice = ALL) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +48,7 @@ class ArrayWeights:
         return np.asarray(self.tensors[name][rows], np.float32)
 
 
-class Backbone:
+class StoredBackbone:
     """A base, or the weights of a full checkpoint. Shards are downloaded when they are first read."""
 
     def __init__(self, origin: Origin) -> None:
@@ -91,9 +82,9 @@ class Backbone:
         return repair_tokenizer(self.origin.fetch(TOKENIZER, TOKENIZER_CONFIG))
 
 
-def open_base(base: str | Path) -> Backbone:
+def open_base(base: str | Path) -> StoredBackbone:
     """A bare base model: a folder or a Hub id[@revision]."""
-    return Backbone(open_origin(base.resolve() if isinstance(base, Path) else locate(base)))
+    return StoredBackbone(open_origin(base.resolve() if isinstance(base, Path) else locate(base)))
 
 
 def shard_names(origin: Origin) -> list[str]:
@@ -141,7 +132,7 @@ def write_backbone(folder: Path, weights: Weights, *, as_base: bool = False) -> 
         return _swap_convolution(values - 1 if _zero_centred(geometry, name) else values)
 
     shapes = stored_shapes(geometry)
-    plan = {prefix + name: Spec(BFLOAT16, shape) for name, shape in shapes.items()}
+    plan = {prefix + name: TensorSpec(BFLOAT16, shape) for name, shape in shapes.items()}
     blocks = ((prefix + name, stored(name, rows)) for name, shape in shapes.items() for rows in row_blocks(shape))
     write_shards(folder, plan, blocks)
     write_json(folder / CONFIG, config)

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from kev_convert.backbone import Backbone, Weights, write_backbone
+from kev_convert.backbone import StoredBackbone, write_backbone
 from kev_convert.errors import CheckpointError
 from kev_convert.files import new_folder, write_json
 from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter, write_adapter
 from kev_convert.formats.config import CONFIG
 from kev_convert.formats.head import HEAD, Head, checked_head, read_head, write_head
-from kev_convert.formats.tensors import ALL, Array
+from kev_convert.formats.manifest import MANIFEST
+from kev_convert.formats.tensors import ALL, Array, Weights
 from kev_convert.formats.tokenizer import TOKENIZER, read_tokenizer, write_tokenizer
-from kev_convert.store.origin import MANIFEST, HubId, Origin, locate, open_origin
+from kev_convert.store.origin import HubId, Origin, locate, open_origin
 
 
 class Checkpoint:
@@ -32,7 +33,7 @@ class Checkpoint:
             )
         if not self.is_lora and lora_scale != 1:
             raise CheckpointError("KEV_LORA_SCALE is set, but this checkpoint has full weights. Unset it.")
-        self.backbone = Backbone(self._base_origin(head) if self.is_lora else origin)
+        self.backbone = StoredBackbone(self._base_origin(head) if self.is_lora else origin)
         self.geometry = self.backbone.geometry
         self.head = replace(head, tensors=checked_head(head.tensors, self.geometry.hidden_size, origin.folder / HEAD))
 
@@ -47,7 +48,7 @@ class Checkpoint:
         if TOKENIZER in self.origin.names():
             tokenizer = read_tokenizer(self.origin.fetch(TOKENIZER))
         else:
-            base = self.backbone if self.is_lora else Backbone(self._base_origin(self.head))
+            base = self.backbone if self.is_lora else StoredBackbone(self._base_origin(self.head))
             tokenizer = base.tokenizer()
         if (size := max(tokenizer.get_vocab().values(), default=0) + 1) > self.geometry.vocab_size:
             raise CheckpointError(

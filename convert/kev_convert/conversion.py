@@ -17,12 +17,12 @@ from kev_convert.files import write_json
 from kev_convert.formats.adapter import ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG, geometry_config
 from kev_convert.formats.head import HEAD
-from kev_convert.formats.manifest import Manifest, Provenance, write_manifest
+from kev_convert.formats.manifest import MANIFEST, Manifest, Provenance, write_manifest
+from kev_convert.formats.precision import GROUP_SIZE, Precision, narrowed
 from kev_convert.formats.tensors import INDEX, Array, Blocks, row_blocks, write_shards, write_tensors
 from kev_convert.formats.tokenizer import TOKENIZER, write_tokenizer
-from kev_convert.precision import GROUP_SIZE, Precision, narrowed
 from kev_convert.store.budget import default_dtype, disk_needed, require_disk
-from kev_convert.store.origin import MANIFEST, Origin
+from kev_convert.store.origin import Origin
 
 Source = Checkpoint | Converted
 

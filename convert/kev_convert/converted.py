@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Self, cast
 import numpy as np
 from tokenizers import Tokenizer
 
-from kev_convert.backbone import EMBEDDING, check_shapes, shard_names
+from kev_convert.backbone import check_shapes, shard_names
 from kev_convert.digests import sha256
 from kev_convert.embedding import EmbeddingFile
 from kev_convert.errors import CheckpointError, ModelChangedError
 from kev_convert.formats.config import CONFIG, load_geometry
 from kev_convert.formats.head import checked_head
-from kev_convert.formats.manifest import Check, Manifest, read_manifest, write_manifest
+from kev_convert.formats.manifest import MANIFEST, Check, Manifest, read_manifest, write_manifest
 from kev_convert.formats.reading import damaged, require
 from kev_convert.formats.tensors import ALL, Array, StoredTensor, open_tensors
 from kev_convert.formats.tokenizer import TOKENIZER, read_tokenizer
-from kev_convert.geometry import Geometry
-from kev_convert.store.origin import MANIFEST, Origin
+from kev_convert.geometry import EMBEDDING, Geometry
+from kev_convert.store.origin import Origin
 
 if TYPE_CHECKING:
     import mlx.core as mx

@@ -164,12 +164,13 @@ def clear_abandoned(parent: Path) -> None:
 
 @contextmanager
 def _workspace(out: Path) -> Iterator[Path]:
+    """A hidden, locked folder beside `out`, deleted afterwards."""
     out.parent.mkdir(parents=True, exist_ok=True)
     clear_abandoned(out.parent)
     workspace = Path(tempfile.mkdtemp(prefix=f".{out.name}.", suffix=".partial", dir=out.parent))
     try:
         with FileLock(workspace / "taking.lock"):
-            (workspace / "taking.lock").rename(workspace / "kev.lock")  # so that it is never seen unheld
+            (workspace / "taking.lock").rename(workspace / "kev.lock")  # `clear_abandoned` must never see it unlocked
             yield workspace
     finally:
         shutil.rmtree(workspace, ignore_errors=True)

@@ -6,6 +6,7 @@ from typing import Literal
 from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape
 
 Shapes = dict[str, tuple[int, ...]]
+EMBEDDING = "embed_tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Geometry:
     def tensor_shapes(self) -> Shapes:
         """Every backbone tensor, by its name without a prefix, in MLX's layout."""
         hidden = self.hidden_size
-        shapes: Shapes = {"embed_tokens.weight": (self.vocab_size, hidden), "norm.weight": (hidden,)}
+        shapes: Shapes = {EMBEDDING: (self.vocab_size, hidden), "norm.weight": (hidden,)}
         common: Shapes = {
             "input_layernorm.weight": (hidden,),
             "post_attention_layernorm.weight": (hidden,),

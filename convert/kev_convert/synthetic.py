@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from kev_convert.backbone import EMBEDDING, write_backbone
+from kev_convert.backbone import write_backbone
 from kev_convert.checkpoint import write_release
 from kev_convert.files import new_folder
 from kev_convert.formats.adapter import Adapter
 from kev_convert.formats.head import Head, head_shapes
 from kev_convert.formats.tensors import ALL, Array, row_blocks
 from kev_convert.formats.tokenizer import write_tokenizer
-from kev_convert.geometry import Geometry
+from kev_convert.geometry import EMBEDDING, Geometry
 
 _RANK, _HEAD_DIM = 16, 256
 

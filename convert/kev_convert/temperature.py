@@ -14,12 +14,13 @@ from kev_convert.files import new_folder, require_vacant
 from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG
 from kev_convert.formats.head import HEAD, checked_temperature, write_head
+from kev_convert.formats.manifest import MANIFEST
 from kev_convert.formats.reading import require
 from kev_convert.formats.tensors import INDEX
 from kev_convert.formats.tokenizer import TOKENIZER, TOKENIZER_CONFIG
+from kev_convert.resolving import cache_key, find_converted, resolve
 from kev_convert.store.cache import PUBLISHED
-from kev_convert.store.origin import MANIFEST, HubId, Origin, open_origin
-from kev_convert.store.resolving import find_converted, identify, resolve
+from kev_convert.store.origin import HubId, Origin, open_origin
 
 
 def save_with_temperature(
@@ -39,9 +40,9 @@ def save_with_temperature(
     """
     temperature = checked_temperature(temperature, out)
     require_vacant(out)
-    identity = identify(model, base)
-    if not (bits or identity.lora_scale != 1 or identity.entry(PUBLISHED).exists()):
-        origin = _reachable(identity.location, find_converted(model, base=base, dtype=dtype))
+    key = cache_key(model, base)
+    if not (bits or key.lora_scale != 1 or key.entry(PUBLISHED).exists()):
+        origin = _reachable(key.location, find_converted(model, base=base, dtype=dtype))
         if origin and MANIFEST not in origin.names():
             _copy_release(origin, out, temperature, fit)
             return

@@ -8,7 +8,7 @@ from typer import Option
 from kev_mlx.errors import KevError
 
 if TYPE_CHECKING:
-    from kev_convert.store.cache import Entry
+    from kev_convert.store.cache import CacheEntry
 
 
 def models(
@@ -24,18 +24,18 @@ def models(
       kev-mlx models
       kev-mlx models --remove 9b
     """
-    import kev_convert
+    from kev_convert import resolving
+    from kev_convert.store import cache
     from kev_convert.store.budget import gigabytes
-    from kev_convert.store.cache import clear_interrupted
 
     if refresh is not None and remove is not None:
         raise KevError("Give either --refresh or --remove.")
     if refresh is not None:
         for entry in _entries(refresh):
-            kev_convert.refresh(entry)
+            resolving.refresh(entry)
             print(f"Refreshed {entry.model} ({entry.folder.name}).")
     elif remove is not None:
-        clear_interrupted()
+        cache.clear_interrupted()
         for entry in _entries(remove):
             size = gigabytes(entry.size)
             entry.remove()
@@ -45,27 +45,29 @@ def models(
         _print_conversions()
 
 
-def _entries(model: str) -> "list[Entry]":
+def _entries(model: str) -> "list[CacheEntry]":
     import kev_convert
+    from kev_convert.store import cache
 
-    if entries := kev_convert.entries_of(model):
+    if entries := cache.entries_of(model):
         return entries
     raise KevError(f"No conversion of {model} is kept in {kev_convert.home()}. `kev-mlx models` lists those that are.")
 
 
 def _print_releases() -> None:
     import kev_convert
-    from kev_convert.precision import BITS, Precision
+    from kev_convert.formats.precision import BITS, Precision
+    from kev_convert.store import cache
     from kev_convert.store.budget import disk_needed, fits, gigabytes, memory_needed
-    from kev_convert.store.cache import Identity
+    from kev_convert.store.cache import CacheKey
     from kev_convert.store.origin import HubId
 
-    plain, entries = Precision(kev_convert.default_dtype()), kev_convert.cached_entries()
+    plain, entries = Precision(kev_convert.default_dtype()), cache.cached_entries()
     choices = [plain, Precision("float16"), *(Precision("float16", bits) for bits in BITS)]
     rows: list[tuple[str, ...]] = [("Model", "Base", "Disk", "Memory", "In 8 bits", "Here")]
     for name, release in kev_convert.RELEASES.items():
-        geometry, identity = release.geometry, Identity(HubId(release.repo, release.revision))
-        kept = [entry.folder.name for entry in entries if entry.identity == identity]
+        geometry, key = release.geometry, CacheKey(HubId(release.repo, release.revision))
+        kept = [entry.folder.name for entry in entries if entry.key == key]
         fitting = next((precision for precision in choices if fits(geometry, precision)), None)
         if kept:
             status = "ready" if str(plain) in kept else f"ready in {', '.join(kept)}"
@@ -83,11 +85,17 @@ def _print_releases() -> None:
 
 def _print_conversions() -> None:
     import kev_convert
+    from kev_convert.store import cache
     from kev_convert.store.budget import gigabytes
 
     rows = [
-        (entry.model, entry.folder.name, gigabytes(entry.size), "ready" if entry.fresh else "its source has changed")
-        for entry in kev_convert.cached_entries()
+        (
+            entry.model,
+            entry.folder.name,
+            gigabytes(entry.size),
+            "ready" if entry.is_current else "its source has changed",
+        )
+        for entry in cache.cached_entries()
     ]
     if rows:
         print(f"\nConverted, in {kev_convert.home()}:")

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from kev_convert import Check, Checkpoint, Converted, Weights
-from kev_convert.backbone import EMBEDDING
+from kev_convert.geometry import EMBEDDING
 from kev_kernels.tree import Indices, Segment, Tree
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError

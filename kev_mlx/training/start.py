@@ -10,13 +10,13 @@ import numpy as np
 from mlx.utils import tree_unflatten
 
 from kev_convert import Adapter, ArrayWeights, Head, Precision, open_base, open_checkpoint, write_release
-from kev_convert.backbone import EMBEDDING
 from kev_convert.console import say
 from kev_convert.digests import sha256
 from kev_convert.formats.adapter import ADAPTER_WEIGHTS
-from kev_convert.formats.head import HEAD
-from kev_convert.precision import to_mlx
-from kev_convert.store.releases import DEMO_BASE, NOT_KEV
+from kev_convert.formats.head import DEMO_BASE, HEAD
+from kev_convert.formats.precision import to_mlx
+from kev_convert.geometry import EMBEDDING
+from kev_convert.store.releases import NOT_KEV
 from kev_kernels.device import on_gpu
 from kev_kernels.tree import Indices
 from kev_mlx.errors import KevError

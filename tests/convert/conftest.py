@@ -9,7 +9,7 @@ from tests.convert.support import Copy
 def home(tmp_path, monkeypatch):
     """An empty cache for each test, and no way to the network from this process."""
     monkeypatch.setenv("KEV_MLX_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr("kev_convert.store.hub.open_repository", lambda hub: pytest.fail(f"asked the Hub for {hub}"))
+    monkeypatch.setattr("kev_convert.store.hub.open_repository", lambda *hub: pytest.fail(f"asked the Hub for {hub}"))
     return tmp_path / "home"
 
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import kev_convert
 import kev_mlx
 from kev_convert import Check, Converted, Precision
+from kev_convert.store.cache import cached_entries
 from kev_mlx import KevError
 from kev_mlx.cli import app
 from kev_mlx.evaluation import fidelity
@@ -100,7 +101,7 @@ def test_models_lists_refreshes_and_removes(lora, full, home):
 
     shutil.rmtree(lora.folder)
     assert command("models", "--remove", lora.folder).count("Removed") == 2
-    assert [entry.model for entry in kev_convert.cached_entries()] == [str(full.folder)]
+    assert [entry.model for entry in cached_entries()] == [str(full.folder)]
     command("models", "--remove", full.folder)
     assert (full.folder / "head.pt").exists()
     assert not list(home.rglob("*.safetensors"))

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import kev_convert
 from kev_convert import RELEASES
+from kev_convert.store.cache import cached_entries
 from kev_mlx.cli import app
 from tests.convert.support import edit_json, run, same_tensors
 from tests.support.golden import MANIFEST
@@ -141,7 +142,7 @@ def test_a_failed_download_keeps_finished_files_which_then_serve_offline(hub):
     shard = "model.safetensors-00002-of-00002.safetensors"
     hub.forbidden = {shard}
     assert f"Could not download {shard}" in hub.run("convert", "someone/kev").stderr
-    assert kev_convert.cached_entries() == []
+    assert cached_entries() == []
     hub.forbidden, hub.requests = set(), []
     assert hub.run("convert", "someone/kev").returncode == 0
     assert hub.fetched() == {shard}

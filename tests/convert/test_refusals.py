@@ -9,6 +9,7 @@ import pytest
 
 import kev_convert
 from kev_convert import CheckpointError, read_geometry
+from kev_convert.store.cache import cached_entries
 from kev_convert.store.origin import HubId, locate
 from kev_convert.store.releases import DEMO_FOLDER, RELEASES
 from tests.convert.support import Copy, edit_json, edit_tensors
@@ -21,7 +22,7 @@ SHARD = "model.safetensors-00002-of-00002.safetensors"
 def refused(copy, words, **options):
     with pytest.raises(CheckpointError, match=words):
         copy.resolve(**options)
-    assert kev_convert.cached_entries() == []
+    assert cached_entries() == []
 
 
 def spoil(path, fault):

@@ -11,6 +11,7 @@ import kev_convert
 from kev_convert import RELEASES, CheckpointError, Converted, Precision
 from kev_convert.files import new_folder
 from kev_convert.store import budget
+from kev_convert.store.cache import cached_entries
 from tests.convert.support import edit_tensors, run, same_tensors, start
 
 UP = "layers.0.mlp.up_proj"
@@ -55,7 +56,7 @@ def test_a_retrained_adapter_is_converted_again(lora, tmp_path):
     retrain(lora)
     assert not same_tensors(lora.convert(tmp_path / "new"), old)
     assert not same_tensors(lora.resolve(), old)
-    assert len(kev_convert.cached_entries()) == 1
+    assert len(cached_entries()) == 1
 
 
 def test_a_recalibrated_head_and_a_changed_base_are_converted_again(lora):
@@ -109,7 +110,7 @@ def test_two_processes_convert_once(lora, home):
     errors = "".join(process.communicate(timeout=120)[1] for process in processes)
     assert [process.returncode for process in processes] == [0, 0]
     assert errors.count("Converting") == 1
-    assert len(kev_convert.cached_entries()) == 1
+    assert len(cached_entries()) == 1
     assert not drafts(home)
 
 
@@ -130,7 +131,7 @@ def test_a_kill_while_replacing_a_stale_conversion_leaves_none(lora, home, tmp_p
     retrain(lora)
     killed = run("convert", lora.folder, "--base", lora.base, "--dtype", "fp32", setup=DIE.format("os.rename", "new"))
     assert killed.returncode == 9
-    assert kev_convert.cached_entries() == []
+    assert cached_entries() == []
     expected = lora.convert(tmp_path / "out")
     assert same_tensors(lora.resolve(), expected)
     assert not drafts(home)
@@ -168,7 +169,7 @@ def test_too_little_memory_is_refused_unless_it_is_for_another_machine(lora, tmp
     for attempt in (lora.resolve, lambda: lora.convert(tmp_path / "out")):
         with pytest.raises(CheckpointError, match="of memory"):
             attempt()
-    assert kev_convert.cached_entries() == []
+    assert cached_entries() == []
     lora.convert(tmp_path / "out", check_memory=False)
     with pytest.raises(CheckpointError, match="of memory"):
         kev_convert.resolve(str(tmp_path / "out"))

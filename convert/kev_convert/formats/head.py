@@ -14,6 +14,7 @@ from kev_convert.formats.torch_file import read_torch_file, write_torch_file
 from kev_convert.geometry import Shapes
 
 HEAD = "head.pt"
+DEMO_BASE = "none: a toy trained from random weights, not Kev"  # the base of the demo and of all made from it
 _FIELDS: dict[str, type | tuple[type, ...]] = {
     "base": str,
     "base_revision": str,

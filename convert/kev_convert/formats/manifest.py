@@ -6,12 +6,11 @@ from typing import Any
 
 from kev_convert.errors import CheckpointError
 from kev_convert.files import write_json
-from kev_convert.formats.head import checked_temperature
+from kev_convert.formats.head import DEMO_BASE, checked_temperature
+from kev_convert.formats.precision import GROUP_SIZE, Precision
 from kev_convert.formats.reading import damaged, read_json
-from kev_convert.precision import GROUP_SIZE, Precision
-from kev_convert.store.origin import MANIFEST
-from kev_convert.store.releases import DEMO_BASE
 
+MANIFEST = "kev.json"
 FORMAT_VERSION = 1
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from kev_convert.errors import CheckpointError
 from kev_convert.files import write_json
 from kev_convert.formats.reading import damaged, require
+from kev_convert.geometry import Geometry
 
 Array = NDArray[Any]
 Blocks = Iterable[tuple[str, Array]]  # (tensor name, its next rows)
@@ -35,7 +36,16 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Spec(NamedTuple):
+class Weights(Protocol):
+    """Anything that gives a backbone's tensors, or some of their rows, in our names and layout and in fp32."""
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    def read(self, name: str, rows: slice = ALL) -> Array: ...
+
+
+class TensorSpec(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
@@ -94,12 +104,14 @@ def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
-    _write_files({path: {name: Spec(array.dtype, array.shape) for name, array in tensors.items()}}, tensors.items())
+    _write_files(
+        {path: {name: TensorSpec(array.dtype, array.shape) for name, array in tensors.items()}}, tensors.items()
+    )
 
 
-def write_shards(folder: Path, plan: Mapping[str, Spec], blocks: Blocks) -> None:
+def write_shards(folder: Path, plan: Mapping[str, TensorSpec], blocks: Blocks) -> None:
     """Write `model*.safetensors` and their index. The blocks of different tensors may come interleaved."""
-    shards: list[dict[str, Spec]] = [{}]
+    shards: list[dict[str, TensorSpec]] = [{}]
     for name, spec in plan.items():
         if shards[-1] and sum(other.nbytes for other in shards[-1].values()) + spec.nbytes > SHARD_BYTES:
             shards.append({})
@@ -113,7 +125,7 @@ def write_shards(folder: Path, plan: Mapping[str, Spec], blocks: Blocks) -> None
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_files(files: Mapping[Path, Mapping[str, Spec]], blocks: Blocks) -> None:
+def _write_files(files: Mapping[Path, Mapping[str, TensorSpec]], blocks: Blocks) -> None:
     places: dict[str, tuple[BinaryIO, np.dtype[Any], int]] = {}  # the file, the type, and where the tensor ends
     unwritten = {name: spec.nbytes for plan in files.values() for name, spec in plan.items()}
     with ExitStack() as stack:
@@ -130,7 +142,7 @@ def _write_files(files: Mapping[Path, Mapping[str, Spec]], blocks: Blocks) -> No
     assert not any(unwritten.values()), "the blocks do not match the plan"
 
 
-def _header(plan: Mapping[str, Spec]) -> bytes:
+def _header(plan: Mapping[str, TensorSpec]) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # the one value that every loader accepts
     start = 0
     for name, spec in plan.items():

@@ -42,7 +42,7 @@ _STORAGES = {
     **{f"torch{device}.{old}Storage": f"torch.{new}" for old, new in _LEGACY_TYPES.items() for device in ["", ".cuda"]},
     "torch.storage.UntypedStorage": "torch.uint8",
 }
-# These are only ever arguments, so each stands for itself as a string.
+# A pickle passes these as arguments and never calls them, so each is read as its name.
 _LABELS = {
     *_DTYPES,
     *_STORAGES,

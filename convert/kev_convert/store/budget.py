@@ -7,10 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from kev_convert.backbone import EMBEDDING
 from kev_convert.errors import CheckpointError
-from kev_convert.geometry import Geometry
-from kev_convert.precision import BITS, Precision
+from kev_convert.formats.precision import BITS, Precision
+from kev_convert.geometry import EMBEDDING, Geometry
 from kev_convert.store.releases import RELEASES
 from kev_kernels.device import on_gpu, working_set_bytes
 

@@ -16,13 +16,13 @@ from kev_convert.files import clear_abandoned, home, remove_folder, write_json
 from kev_convert.formats.reading import read_json
 from kev_convert.store.origin import HubId, locate, stamp
 
-PUBLISHED = "published"  # the name of a converted model that was fetched as it is
+PUBLISHED = "published"  # in place of a precision: a model that the Hub held already converted
 _RECORD = "cached.json"
 
 
 @dataclass(frozen=True)
-class Identity:
-    """All that decides a conversion, but for its precision."""
+class CacheKey:
+    """Everything that determines a conversion, except its precision."""
 
     location: Path | HubId
     base: Path | None = None
@@ -37,12 +37,12 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One conversion in the cache."""
 
     folder: Path
     model: str
-    identity: Identity
+    key: CacheKey
     stamps: dict[str, str]
 
     @property
@@ -50,58 +50,59 @@ class Entry:
         return sum(path.stat().st_size for path in self.folder.iterdir())
 
     @property
-    def fresh(self) -> bool:
-        """A folder that it was made from may be gone, but may not have changed."""
+    def is_current(self) -> bool:
+        """False if a source folder has changed since the conversion. One that was deleted does not count."""
         return all(stamp(Path(folder)) == old for folder, old in self.stamps.items() if Path(folder).is_dir())
 
     def remove(self) -> None:
-        with exclusive(self.folder):
+        with locked(self.folder):
             remove_folder(self.folder)
 
 
-def write_record(folder: Path, model: str, identity: Identity, stamps: dict[str, str]) -> None:
-    location = identity.location
+def write_record(folder: Path, model: str, key: CacheKey, stamps: dict[str, str]) -> None:
+    location = key.location
     record = {
         "model": model,
         "location": str(location) if isinstance(location, Path) else [location.repo, location.revision],
-        "base": identity.base and str(identity.base),
-        "lora_scale": identity.lora_scale,
+        "base": key.base and str(key.base),
+        "lora_scale": key.lora_scale,
         "stamps": stamps,
     }
     write_json(folder / _RECORD, record)
 
 
-def read_entry(folder: Path) -> Entry | None:
+def read_entry(folder: Path) -> CacheEntry | None:
     try:
         record = read_json(folder / _RECORD)
         location = Path(record["location"]) if isinstance(record["location"], str) else HubId(*record["location"])
-        identity = Identity(location, record["base"] and Path(record["base"]), record["lora_scale"])
-        return Entry(folder, record["model"], identity, record["stamps"])
+        key = CacheKey(location, record["base"] and Path(record["base"]), record["lora_scale"])
+        return CacheEntry(folder, record["model"], key, record["stamps"])
     except (CheckpointError, KeyError, TypeError):
         return None
 
 
-def cached_entries() -> list[Entry]:
+def cached_entries() -> list[CacheEntry]:
     return [entry for folder in sorted(home().glob("models/*/[!.]*/")) if (entry := read_entry(folder))]
 
 
-def entries_of(model: str) -> list[Entry]:
+def entries_of(model: str) -> list[CacheEntry]:
     """Every conversion of a model, even if its folder has been deleted since."""
     locations: list[Path | HubId] = [Path(model).expanduser().resolve()]
     with suppress(CheckpointError):
         locations.append(locate(model))
     entries = cached_entries()
-    return [e for e in entries if e.identity.location in locations] or [e for e in entries if e.model == model]
+    return [e for e in entries if e.key.location in locations] or [e for e in entries if e.model == model]
 
 
 def clear_interrupted() -> None:
+    """Delete the drafts of killed conversions."""
     for folder in home().glob("models/*/"):
         clear_abandoned(folder)
 
 
 @contextmanager
-def exclusive(entry: Path) -> Iterator[None]:
-    """One process at a time works on a source; the next then finds its result."""
+def locked(entry: Path) -> Iterator[None]:
+    """Lock all the conversions of one source. A process that had to wait then finds the other's result."""
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(entry.parent / ".lock")

@@ -1,6 +1,7 @@
 """The Hugging Face Hub. Imported only when a model is not here yet."""
 
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
@@ -10,52 +11,52 @@ from kev_convert.console import say
 from kev_convert.errors import CheckpointError
 from kev_convert.formats.config import CONFIG
 from kev_convert.formats.head import HEAD
-from kev_convert.store.origin import MANIFEST, HubId, Origin
+from kev_convert.formats.manifest import MANIFEST
 
 TIMEOUT_SECONDS = 10.0
 
 
-def open_repository(hub: HubId) -> Origin:
+def open_repository(repo: str, revision: str | None) -> tuple[Path, dict[str, int], datetime | None]:
     """List a repository; failing that, use what the Hub's cache holds of it."""
     try:
-        info = HfApi().model_info(hub.repo, revision=hub.revision, timeout=TIMEOUT_SECONDS, files_metadata=True)
+        info = HfApi().model_info(repo, revision=revision, timeout=TIMEOUT_SECONDS, files_metadata=True)
         if not (info.sha and info.sha.isalnum()):
             raise ValueError("its answer names no commit")
     except Exception as error:  # the client passes on the errors of its transport, its parser and the server
-        folder = _cached_snapshot(hub)
+        folder = _cached_snapshot(repo, revision)
         if folder is None:
-            raise CheckpointError(_explain(hub, error)) from None
-        say(f"The Hub did not list {hub}; using the files downloaded earlier.")
-        return Origin(folder, HubId(hub.repo, folder.name))
+            raise CheckpointError(_explain(repo, revision, error)) from None
+        say(f"The Hub did not list {repo}; using the files downloaded earlier.")
+        return folder, {}, None
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
     if not sizes:
-        raise CheckpointError(f"{hub} is an empty repository.")
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{hub.repo.replace('/', '--')}"
-    if hub.revision != info.sha:  # files are fetched by commit, so the client would not note what the branch means
-        reference = cache / "refs" / (hub.revision or "main")
+        raise CheckpointError(f"{repo} is an empty repository.")
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    if revision != info.sha:  # files are fetched by commit, so the client would not note what the branch means
+        reference = cache / "refs" / (revision or "main")
         with suppress(OSError):
             reference.parent.mkdir(parents=True, exist_ok=True)
             reference.write_text(info.sha)
-    return Origin(cache / "snapshots" / info.sha, HubId(hub.repo, info.sha), sizes, info.last_modified)
+    return cache / "snapshots" / info.sha, sizes, info.last_modified
 
 
-def download(hub: HubId, names: list[str]) -> None:
+def download(repo: str, revision: str | None, names: list[str]) -> None:
     for name in names:
         try:
-            hf_hub_download(hub.repo, name, revision=hub.revision)
+            hf_hub_download(repo, name, revision=revision)
         except GatedRepoError as error:
-            raise CheckpointError(_explain(hub, error)) from None
+            raise CheckpointError(_explain(repo, revision, error)) from None
         except Exception as error:
             raise CheckpointError(
-                f"Could not download {name} of {hub.repo} ({_reason(error)}). "
+                f"Could not download {name} of {repo} ({_reason(error)}). "
                 "Check the connection and the disk, and run the command again: finished files are kept."
             ) from None
 
 
-def _cached_snapshot(hub: HubId) -> Path | None:
+def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     for name in (HEAD, MANIFEST, CONFIG):
         try:
-            path = try_to_load_from_cache(hub.repo, name, revision=hub.revision)
+            path = try_to_load_from_cache(repo, name, revision=revision)
         except HFValidationError:
             return None
         if isinstance(path, str):
@@ -63,18 +64,18 @@ def _cached_snapshot(hub: HubId) -> Path | None:
     return None
 
 
-def _explain(hub: HubId, error: Exception) -> str:
+def _explain(repo: str, revision: str | None, error: Exception) -> str:
     if isinstance(error, GatedRepoError):
-        return f"{hub.repo} is gated. Accept its terms on the Hub, then set HF_TOKEN."
+        return f"{repo} is gated. Accept its terms on the Hub, then set HF_TOKEN."
     if isinstance(error, RevisionNotFoundError):
-        return f"{hub.repo} has no revision {hub.revision!r} on the Hub. Check the tag or commit."
+        return f"{repo} has no revision {revision!r} on the Hub. Check the tag or commit."
     if isinstance(error, RepositoryNotFoundError | HFValidationError):
         return (
-            f"{hub.repo} is neither a folder here nor a repository on the Hub. Check the spelling "
+            f"{repo} is neither a folder here nor a repository on the Hub. Check the spelling "
             "(`kev-mlx models` lists the releases), or set HF_TOKEN if it is private."
         )
     return (
-        f"{hub.repo} is not on this machine, and the Hub at {constants.ENDPOINT} cannot be reached ({_reason(error)}). "
+        f"{repo} is not on this machine, and the Hub at {constants.ENDPOINT} cannot be reached ({_reason(error)}). "
         "Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE, or name a folder that holds the model. "
         "`--model demo` needs no download; it is a toy for trying the commands, not Kev."
     )

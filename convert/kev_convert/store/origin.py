@@ -12,9 +12,9 @@ from pathlib import Path
 from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
 from kev_convert.formats.head import HEAD
+from kev_convert.formats.manifest import MANIFEST
 from kev_convert.store.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
 
-MANIFEST = "kev.json"
 _MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
@@ -49,24 +49,22 @@ class Origin:
         if self.hub and (absent := self._absent(names)):
             from kev_convert.store.hub import download
 
-            download(self.hub, absent)
+            download(self.hub.repo, self.hub.revision, absent)
         return self.folder
 
     def release_date(self) -> str:
-        date = self.date
-        if date is None:
-            times = [(self.folder / name).stat().st_mtime for name in self.names() if (self.folder / name).exists()]
-            head = [(self.folder / HEAD).stat().st_mtime] if (self.folder / HEAD).exists() else []
-            dates = [datetime.fromtimestamp(time, UTC) for time in [*head, *sorted(times, reverse=True)]]
-            date = next((date for date in dates if date.year >= 2000), None)  # archives often zero their times
-        return f"{date:%Y-%m-%d}" if date else "unknown"
+        """The commit's date; else that of `head.pt`; else that of the newest file."""
+        times = {path.name: path.stat().st_mtime for path in self.folder.iterdir() if path.is_file()}
+        dates = [datetime.fromtimestamp(time, UTC) for time in (times.get(HEAD, 0), max(times.values()))]
+        known = (date for date in (self.date, *dates) if date and date.year >= 2000)  # archives often zero their times
+        return next((f"{date:%Y-%m-%d}" for date in known), "unknown")
 
     def _absent(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.remote and not (self.folder / name).exists()]
 
 
 def locate(model: str) -> Path | HubId:
-    """What a name means, without the network. A folder comes first, unless it merely shares a short name."""
+    """What a name means, without the network. A folder wins over a short name only if it holds a model."""
     folder = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
     short = None if "/" in model else release_name(model)
     holds_model = (folder / HEAD).exists() or (folder / MANIFEST).exists()
@@ -88,7 +86,7 @@ def locate(model: str) -> Path | HubId:
 
 
 def stamp(folder: Path) -> str:
-    """Changes whenever a model file does: even `cp -p` moves the change time. For coarse clocks, the head is hashed."""
+    """A cheap value that changes whenever a model file does. The head is hashed too, in case the clock is coarse."""
     parts = [sha256(folder / name) for name in (HEAD, MANIFEST) if (folder / name).is_file()]
     for path in sorted(folder.iterdir()):
         if path.name.startswith(_MODEL_FILES) and path.is_file():
@@ -101,7 +99,8 @@ def open_origin(location: Path | HubId) -> Origin:
     if isinstance(location, HubId):
         from kev_convert.store.hub import open_repository
 
-        return open_repository(location)
+        folder, sizes, date = open_repository(location.repo, location.revision)
+        return Origin(folder, HubId(location.repo, folder.name), sizes, date)
     if not location.is_dir():
         raise CheckpointError(f"There is no folder {location}.")
     return Origin(location, stamp=stamp(location))

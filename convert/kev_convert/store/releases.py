@@ -9,7 +9,6 @@ from kev_kernels.shapes import DeltaShape
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo"
-DEMO_BASE = "none: a toy trained from random weights, not Kev"  # in its head.pt, and so in all that is made from it
 NOT_KEV = "The demo model is not Kev: it is a toy for trying the interface, and its answers should not be relied on."
 
 

@@ -13,11 +13,11 @@ from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
 from kev_convert.files import clear_abandoned, new_folder, require_vacant
 from kev_convert.formats.config import CONFIG, load_geometry
-from kev_convert.formats.manifest import read_manifest
-from kev_convert.precision import Precision
+from kev_convert.formats.manifest import MANIFEST, read_manifest
+from kev_convert.formats.precision import Precision
 from kev_convert.store.budget import require_disk, require_memory
-from kev_convert.store.cache import PUBLISHED, Entry, Identity, clear_interrupted, exclusive, read_entry, write_record
-from kev_convert.store.origin import MANIFEST, Origin, locate, open_origin, stamp
+from kev_convert.store.cache import PUBLISHED, CacheEntry, CacheKey, clear_interrupted, locked, read_entry, write_record
+from kev_convert.store.origin import Origin, locate, open_origin, stamp
 
 
 def resolve(model: str, *, base: Path | None = None, dtype: str | None = None, bits: int | None = None) -> Converted:
@@ -25,13 +25,13 @@ def resolve(model: str, *, base: Path | None = None, dtype: str | None = None, b
 
     It is converted into KEV_MLX_HOME if need be. Once it is there, the network is not touched.
     """
-    identity = identify(model, base)
-    converted = _find(identity, dtype, bits)
+    key = cache_key(model, base)
+    converted = _find(key, dtype, bits)
     if converted is None:
-        with exclusive(identity.entry(PUBLISHED)):
-            converted = _find(identity, dtype, bits) or _convert_into_cache(model, identity, dtype, bits)
+        with locked(key.entry(PUBLISHED)):
+            converted = _find(key, dtype, bits) or _convert_into_cache(model, key, dtype, bits)
     require_memory(model, converted.geometry, converted.manifest.precision)
-    _tell_of_rounding(converted)
+    _warn_if_rounded(converted)
     return replace(converted, manifest=replace(converted.manifest, source=model))
 
 
@@ -39,7 +39,7 @@ def find_converted(
     model: str, *, base: Path | None = None, dtype: str | None = None, bits: int | None = None
 ) -> Converted | None:
     """What `resolve` would return, if that needs no download and no conversion."""
-    return _find(identify(model, base), dtype, bits)
+    return _find(cache_key(model, base), dtype, bits)
 
 
 def convert(
@@ -54,13 +54,10 @@ def convert(
     """Convert into a new folder, which can be copied to another machine or uploaded to the Hub."""
     require_vacant(out)
     clear_abandoned(out.resolve().parent)
-    identity = identify(model, base)
-    source: Source | None = _find(identity, dtype, bits) or _original(identity)
-    if source is None:
-        origin = open_origin(identity.location)
-        if MANIFEST in origin.names():
-            _require_room_to_fetch(model, origin, out, dtype, bits, check_memory)
-        source = _open(identity, origin)
+    key = cache_key(model, base)
+    source = (
+        _find(key, dtype, bits) or _already_converted(key) or _open_if_room(model, key, out, dtype, bits, check_memory)
+    )
     precision = choose_precision(source, dtype, bits)
     if check_memory:
         require_memory(model, source.geometry, precision)
@@ -68,28 +65,26 @@ def convert(
     with new_folder(out) as folder:
         write_converted(folder, model, source, precision)
     converted = Converted.open(out)
-    _tell_of_rounding(converted)
+    _warn_if_rounded(converted)
     return converted
 
 
 def open_source(model: str, *, base: Path | None = None) -> Source:
     """What a conversion of this model reads: its `read` gives the merged weights in fp32, unless it is quantized."""
-    identity = identify(model, base)
-    return _original(identity) or _open(identity, open_origin(identity.location))
+    key = cache_key(model, base)
+    return _already_converted(key) or _open(key, open_origin(key.location))
 
 
-def refresh(entry: Entry) -> None:
+def refresh(entry: CacheEntry) -> None:
     """Convert a cached model again, from what its source holds now. The old one stays until the new one is whole."""
-    with exclusive(entry.folder):
-        source = _open(entry.identity, open_origin(entry.identity.location))
-        if entry.folder.name == PUBLISHED:
-            precision = choose_precision(source, None, None)
-        else:
-            precision = Precision.parse(entry.folder.name)
-        _store(entry.model, entry.identity, source, precision, entry.folder)
+    with locked(entry.folder):
+        source = _open(entry.key, open_origin(entry.key.location))
+        variant = entry.folder.name
+        precision = choose_precision(source, None, None) if variant == PUBLISHED else Precision.parse(variant)
+        _store(entry.model, entry.key, source, precision, entry.folder)
 
 
-def identify(model: str, base: Path | None = None) -> Identity:
+def cache_key(model: str, base: Path | None = None) -> CacheKey:
     text = os.environ.get("KEV_LORA_SCALE") or "1"
     try:
         scale = float(text)
@@ -97,29 +92,29 @@ def identify(model: str, base: Path | None = None) -> Identity:
         scale = math.nan
     if not math.isfinite(scale):
         raise CheckpointError(f"KEV_LORA_SCALE is {text!r}; it must be a number, such as 0.5.")
-    return Identity(locate(model), Path(base).expanduser().resolve() if base else None, scale)
+    return CacheKey(locate(model), Path(base).expanduser().resolve() if base else None, scale)
 
 
-def _find(identity: Identity, dtype: str | None, bits: int | None) -> Converted | None:
-    original = _original(identity)
+def _find(key: CacheKey, dtype: str | None, bits: int | None) -> Converted | None:
+    original = _already_converted(key)
     precision = choose_precision(original, dtype, bits)
     if original and original.manifest.precision == precision:
         return original
-    return _cached(identity.entry(precision))
+    return _cached(key.entry(precision))
 
 
-def _original(identity: Identity) -> Converted | None:
+def _already_converted(key: CacheKey) -> Converted | None:
     """The model itself, if it was already converted where it came from and is on this machine."""
-    location = identity.location
+    location = key.location
     if not isinstance(location, Path):
-        return _cached(identity.entry(PUBLISHED))
-    return _unscaled(identity, Converted.open(location)) if (location / MANIFEST).exists() else None
+        return _cached(key.entry(PUBLISHED))
+    return _refuse_lora_scale(key, Converted.open(location)) if (location / MANIFEST).exists() else None
 
 
-def _unscaled(identity: Identity, converted: Converted) -> Converted:
-    if identity.lora_scale not in (1, converted.manifest.provenance.lora_scale):
+def _refuse_lora_scale(key: CacheKey, converted: Converted) -> Converted:
+    if key.lora_scale not in (1, converted.manifest.provenance.lora_scale):
         raise CheckpointError(
-            f"KEV_LORA_SCALE is set, but the adapter of {identity.location} is already merged. "
+            f"KEV_LORA_SCALE is set, but the adapter of {key.location} is already merged. "
             "Unset it, or name the checkpoint that this was converted from."
         )
     return converted
@@ -127,7 +122,7 @@ def _unscaled(identity: Identity, converted: Converted) -> Converted:
 
 def _cached(folder: Path) -> Converted | None:
     entry = read_entry(folder)
-    if entry is None or not entry.fresh:
+    if entry is None or not entry.is_current:
         return None
     try:
         return Converted.open(folder)
@@ -135,43 +130,41 @@ def _cached(folder: Path) -> Converted | None:
         raise CheckpointError(f"{error} Or run `kev-mlx models --refresh {entry.model}`.") from None
 
 
-def _open(identity: Identity, origin: Origin) -> Source:
+def _open(key: CacheKey, origin: Origin) -> Source:
     if MANIFEST not in origin.names():
-        return Checkpoint(origin, identity.base, identity.lora_scale)
-    return _unscaled(identity, fetch_converted(origin))
+        return Checkpoint(origin, key.base, key.lora_scale)
+    return _refuse_lora_scale(key, fetch_converted(origin))
 
 
-def _convert_into_cache(model: str, identity: Identity, dtype: str | None, bits: int | None) -> Converted:
-    source: Source | None = _original(identity)
+def _convert_into_cache(model: str, key: CacheKey, dtype: str | None, bits: int | None) -> Converted:
+    source: Source | None = _already_converted(key)
     if source is None:
-        origin = open_origin(identity.location)
-        if MANIFEST in origin.names():
-            entry = identity.entry(PUBLISHED)
-            _require_room_to_fetch(model, origin, entry, dtype, bits)
-            published = _open(identity, origin)
-            source = _store(model, identity, published, choose_precision(published, None, None), entry)
-            if found := _find(identity, dtype, bits):
+        source = _open_if_room(model, key, key.entry(PUBLISHED), dtype, bits)
+        if isinstance(source, Converted):  # copy it out of the Hub's cache, which users clear
+            source = _store(model, key, source, source.manifest.precision, key.entry(PUBLISHED))
+            if found := _find(key, dtype, bits):
                 return found
-        else:
-            source = _open(identity, origin)
     precision = choose_precision(source, dtype, bits)
     require_memory(model, source.geometry, precision)
-    return _store(model, identity, source, precision, identity.entry(precision))
+    return _store(model, key, source, precision, key.entry(precision))
 
 
-def _require_room_to_fetch(
-    model: str, origin: Origin, out: Path, dtype: str | None, bits: int | None, check_memory: bool = True
-) -> None:
-    """Opening a converted model from the Hub downloads all of it, so its small files are asked first."""
-    folder = origin.fetch(MANIFEST, CONFIG)
-    own, geometry = read_manifest(folder), load_geometry(folder)
-    precision = Precision(dtype or own.dtype, bits or own.bits)
-    if check_memory:
-        require_memory(model, geometry, precision)
-    require_disk(model, geometry, precision, out, [(folder, origin.bytes_to_fetch(shard_names(origin)))])
+def _open_if_room(
+    model: str, key: CacheKey, out: Path, dtype: str | None, bits: int | None, check_memory: bool = True
+) -> Source:
+    """Opening a converted model on the Hub downloads all of it, so first check from its small files that it fits."""
+    origin = open_origin(key.location)
+    if MANIFEST in origin.names():
+        folder = origin.fetch(MANIFEST, CONFIG)
+        own, geometry = read_manifest(folder), load_geometry(folder)
+        precision = Precision(dtype or own.dtype, bits or own.bits)
+        if check_memory:
+            require_memory(model, geometry, precision)
+        require_disk(model, geometry, precision, out, [(folder, origin.bytes_to_fetch(shard_names(origin)))])
+    return _open(key, origin)
 
 
-def _store(model: str, identity: Identity, source: Source, precision: Precision, entry: Path) -> Converted:
+def _store(model: str, key: CacheKey, source: Source, precision: Precision, entry: Path) -> Converted:
     if isinstance(source, Checkpoint):
         stamps = {str(o.folder): o.stamp for o in (source.origin, source.backbone.origin) if o.stamp}
     else:
@@ -180,11 +173,11 @@ def _store(model: str, identity: Identity, source: Source, precision: Precision,
     require_space(model, source, precision, entry)
     with new_folder(entry, replace=True) as folder:
         write_converted(folder, model, source, precision)
-        write_record(folder, model, identity, stamps)
+        write_record(folder, model, key, stamps)
     return Converted.open(entry)
 
 
-def _tell_of_rounding(converted: Converted) -> None:
+def _warn_if_rounded(converted: Converted) -> None:
     manifest = converted.manifest
     if (rounded_to := manifest.provenance.rounded_to) not in (None, manifest.dtype):
         say(

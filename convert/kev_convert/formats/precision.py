@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from kev_convert.backbone import EMBEDDING, Weights
 from kev_convert.errors import CheckpointError
-from kev_convert.formats.tensors import BFLOAT16, FLOAT32, UINT32, Array, Spec, row_blocks
-from kev_convert.geometry import Geometry
+from kev_convert.formats.tensors import BFLOAT16, FLOAT32, UINT32, Array, TensorSpec, Weights, row_blocks
+from kev_convert.geometry import EMBEDDING, Geometry
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 DTYPES = ("float16", "bfloat16", "float32")
 BITS = (8, 6, 4)
 GROUP_SIZE = 64
-# Only rows are gathered from the first. The DeltaNet gates are tiny, and their errors compound along the sequence.
+# The embedding table stays on disk. The DeltaNet gates are tiny, and their errors compound along the sequence.
 _NEVER_QUANTIZED = (EMBEDDING, "in_proj_a.weight", "in_proj_b.weight")
 
 
@@ -45,17 +44,17 @@ class Precision:
             bool(self.bits) and len(shape) == 2 and shape[1] % GROUP_SIZE == 0 and not name.endswith(_NEVER_QUANTIZED)
         )
 
-    def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, Spec]:
-        """What stands for this tensor: itself, or its packed values, scales and biases."""
+    def parts(self, name: str, shape: tuple[int, ...]) -> dict[str, TensorSpec]:
+        """The tensors that store this one: itself, or if quantized its packed values, scales and biases."""
         in_matmul = len(shape) == 2 or name.endswith("_proj.bias")  # one fp32 operand would widen the whole product
         dtype = np.dtype(self.dtype) if in_matmul else FLOAT32
         if not (self.bits and self.quantizes(name, shape)):
-            return {name: Spec(dtype, shape)}
-        module, groups = name.removesuffix(".weight"), Spec(dtype, (shape[0], shape[1] // GROUP_SIZE))
-        packed = Spec(UINT32, (shape[0], shape[1] * self.bits // 32))
+            return {name: TensorSpec(dtype, shape)}
+        module, groups = name.removesuffix(".weight"), TensorSpec(dtype, (shape[0], shape[1] // GROUP_SIZE))
+        packed = TensorSpec(UINT32, (shape[0], shape[1] * self.bits // 32))
         return {name: packed, f"{module}.scales": groups, f"{module}.biases": groups}
 
-    def plan(self, geometry: Geometry) -> dict[str, Spec]:
+    def plan(self, geometry: Geometry) -> dict[str, TensorSpec]:
         shapes = geometry.tensor_shapes()
         return {part: spec for name, shape in shapes.items() for part, spec in self.parts(name, shape).items()}
 
@@ -77,7 +76,7 @@ class Precision:
                 yield from self.encode(name, weights.read(name, rows))
 
 
-def narrowed(name: str, values: Array, spec: Spec) -> Array:
+def narrowed(name: str, values: Array, spec: TensorSpec) -> Array:
     try:
         with np.errstate(over="raise"):
             return (values.astype(FLOAT32) if values.dtype == BFLOAT16 else values).astype(spec.dtype, copy=False)
