@@ -14,12 +14,14 @@ from kev_mlx.cli.convert import convert
 from kev_mlx.cli.doctor import doctor
 from kev_mlx.cli.eval import evaluate
 from kev_mlx.cli.models import models
+from kev_mlx.cli.options import NoRepeatsGroup
 from kev_mlx.cli.serve import serve
 from kev_mlx.cli.train import train
 from kev_mlx.errors import KevError
 from kev_mlx.machine import require_mlx
 
 app = typer.Typer(
+    cls=NoRepeatsGroup,
     help="Kev decision models on Apple Silicon.\n\nExample: kev-mlx ask --model demo examples/ticket.json",
     no_args_is_help=True,
     add_completion=False,

@@ -7,25 +7,18 @@ from typing import Annotated
 from typer import Option
 
 from kev_mlx.cli import answerers
-from kev_mlx.cli.answerers import ApiKey, Concurrency, Json, Url, UrlModel
-from kev_mlx.cli.eval import Labelled
-from kev_mlx.cli.options import Base, Bits, Dtype, Model, Orders
+from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
 from kev_mlx.errors import KevError
 
 
+@with_groups
 def calibrate(
-    data: Labelled,
+    data: DataFile,
     out: Annotated[Path | None, Option(metavar="DIR", help="Save a copy of the model that carries the fit.")] = None,
     json: Json = None,
-    model: Model = None,
-    base: Base = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
-    orders: Orders = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    url_model: UrlModel = None,
-    concurrency: Concurrency = 8,
+    *,
+    reading: Reading,
+    asking: Asking,
 ) -> None:
     """Fit the temperature, so that probabilities mean what they say. Use data that the model was not trained on.
 
@@ -35,12 +28,14 @@ def calibrate(
     """
     from kev_convert import save_with_temperature
     from kev_convert.files import require_vacant
-    from kev_mlx.clients.answering import answer_records
+    from kev_mlx.clients.opening import open_client
     from kev_mlx.evaluation import temperature
+    from kev_mlx.evaluation.answering import answer_records
     from kev_mlx.evaluation.metrics import headline_only
-    from kev_mlx.records.data import read_labelled
+    from kev_mlx.records.dataset import read_labelled
     from kev_mlx.reports.tables import print_calibration, say
 
+    url, base = asking.get("url"), asking.get("base")
     if out and url:
         raise KevError("--out saves a local model, so it cannot go with --url.")
     if out:
@@ -48,10 +43,9 @@ def calibrate(
         if json and out.resolve() in (json.resolve(), *json.resolve().parents):
             raise KevError(f"--json must be outside {out}, which will hold the model.")
     answerers.require_outputs([json], [data])
-    records = read_labelled(data)
+    records = read_labelled(data, **reading)
     counted = headline_only(records)
-    local = {"model": model, "base": base, "dtype": dtype, "bits": bits, "orders": orders}
-    with answerers.open_answerer(url, api_key, url_model, concurrency, **local) as answerer:
+    with open_client(**asking) as answerer:
         fit = temperature.calibrate(answer_records(answerer, data, counted))
 
     set_aside = len(records) - len(counted)
@@ -70,7 +64,15 @@ def calibrate(
         say(f"{reason} Label more records, or harder ones.")
     elif out:
         notes = {"data": data.name, "questions": fit.questions, "before": fit.before, "out_of_fold": fit.out_of_fold}
-        save_with_temperature(answerer.name, out, fit.temperature, notes, base=base, dtype=dtype, bits=bits)
+        save_with_temperature(
+            answerer.name,
+            out,
+            fit.temperature,
+            notes,
+            base=Path(base) if base else None,
+            dtype=asking.get("dtype"),
+            bits=asking.get("bits"),
+        )
         say(f"Saved the model with this temperature as {out}.")
     elif url and answerer.settings["temperature"] is None:
         say("The server does not give its temperature, so this one is a factor: use p ** (1 / T), renormalised.")

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from kev_mlx.cli import answerers
-from kev_mlx.cli.answerers import KEY_VARIABLE, Concurrency, Json
-from kev_mlx.cli.options import Bits, Dtype, Orders
+from kev_mlx.cli.options import Bits, Concurrency, Dtype, Json, Orders
+from kev_mlx.clients import KEY_VARIABLE
 from kev_mlx.errors import KevError
 
 Value = TypeVar("Value")
@@ -35,7 +35,7 @@ def compare(
         list[str] | None, Option(metavar="KEY", help=f"One for each --url. Default: {KEY_VARIABLE}, for the first.")
     ] = None,
     url_model: Annotated[list[str] | None, Option(metavar="NAME", help="The model to ask each server for.")] = None,
-    concurrency: Concurrency = 8,
+    concurrency: Concurrency = None,
 ) -> None:
     """Compare a candidate with a reference: with labels, which is better; without, where they disagree.
 
@@ -48,20 +48,25 @@ def compare(
       kev-mlx compare jev-log.jsonl --model 4b
       kev-mlx compare before.json after.json
     """
-    from kev_mlx.clients.answering import answer_records
+    from kev_mlx.clients.opening import open_client
     from kev_mlx.evaluation.agreement import compare_answers
+    from kev_mlx.evaluation.answering import answer_records, logged_rows
     from kev_mlx.evaluation.bootstrap import paired, paired_differences
     from kev_mlx.evaluation.metrics import headline_only
     from kev_mlx.evaluation.summary import read_run
-    from kev_mlx.records.log import Log, logged_rows, read_log, read_responses
+    from kev_mlx.records.answers import read_answers
+    from kev_mlx.records.dataset import read_records
     from kev_mlx.reports.tables import print_comparison, print_differences, say
 
     answerers.require_outputs([json], files)
     data = next((path for path in files if not _is_run(path)), None)
     saved = [path for index, path in enumerate(files) if data is None or index != files.index(data)]
-    log = read_log(data) if data else Log([], [])
+    records: Any = read_records(data) if data else []
+    responses = [record.response for record in records]
+    if len({len(record.labels) / len(record.questions) for record in records} - {1}) and any(r.labels for r in records):
+        raise KevError("No labels on some lines, though other lines have them")
     urls, models = url or [], list[str | None](model or [])
-    named, logged = len(saved) + len(urls) + len(models), any(response is not None for response in log.responses)
+    named, logged = len(saved) + len(urls) + len(models), any(response is not None for response in responses)
     if data and named + logged == 1 and not models:
         models, named = [None], named + 1  # the default model is the candidate
     if named != 2 and not (named == 1 and logged):
@@ -80,12 +85,15 @@ def compare(
     local = {"url": None, "api_key": None, "url_model": None, "dtype": dtype, "bits": bits, "orders": orders}
     live += [local | {"model": m, "base": b} for m, b in zip(models, _for_each("--base", base, models), strict=True)]
 
-    sides = [(f"the responses in {data}", logged_rows(data, *log))] if data and named == 1 else []
-    sides += [(str(path), read_run(path) if _is_run(path) else read_responses(path, log.records)) for path in saved]
+    sides = [(f"the responses in {data}", logged_rows(data, records, responses))] if data and named == 1 else []
+    sides += [
+        (str(path), read_run(path) if _is_run(path) else logged_rows(path, records, read_answers(path, records)))
+        for path in saved
+    ]
     for options in live:
         assert data is not None
-        with answerers.open_answerer(concurrency=concurrency, **options) as answerer:
-            sides.append((answerer.name, answer_records(answerer, data, log.records)))
+        with open_client(concurrency=concurrency, **options) as answerer:
+            sides.append((answerer.name, answer_records(answerer, data, records)))
         del answerer  # or two models would be in memory at once
 
     (reference_name, reference), (candidate_name, candidate) = sides
@@ -102,7 +110,7 @@ def compare(
         weighing = "pooled" if micro else "each task weighing equally (--micro pools them, as eval does)"
         say(f"On {len(counted):,} of {len(reference):,} questions, {weighing}. Noise is what chance could explain.")
     lines = {found.line for found in comparison.largest_disagreements}
-    print_comparison(comparison, {record.line: record.state_text for record in log.records if record.line in lines})
+    print_comparison(comparison, {record.line: record.state_text for record in records if record.line in lines})
     details = asdict(comparison)
     answerers.write_results(json, results | details.pop("overall") | details)
 

@@ -4,18 +4,16 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from kev_mlx.cli import answerers
-from kev_mlx.cli.answerers import ApiKey, Concurrency, Json, Url, UrlModel
-from kev_mlx.cli.options import Base, Bits, Dtype, Model, Orders
+from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
 from kev_mlx.errors import KevError
 
-Labelled = Annotated[Path, Argument(metavar="DATA", help="JSONL requests with a label on every question.")]
 
-
+@with_groups
 def evaluate(
-    data: Labelled,
+    data: DataFile,
     json: Json = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with charts and errors.")] = None,
     error_budget: Annotated[float, Option(metavar="SHARE", help="The error rate to recommend a threshold for.")] = 0.05,
@@ -26,15 +24,9 @@ def evaluate(
         int, Option(min=0, metavar="N", help="Ask up to N records again with their options shuffled.")
     ] = 500,
     locked: Annotated[bool, Option("--locked", help="Let this checkpoint read this test file only once.")] = False,
-    model: Model = None,
-    base: Base = None,
-    dtype: Dtype = None,
-    bits: Bits = None,
-    orders: Orders = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    url_model: UrlModel = None,
-    concurrency: Concurrency = 8,
+    *,
+    reading: Reading,
+    asking: Asking,
 ) -> None:
     """Measure how often the answers are right, and where to put the threshold.
 
@@ -42,24 +34,24 @@ def evaluate(
     Example:
       kev-mlx eval labelled.jsonl --report report.html --json run.json
     """
-    from kev_mlx.clients.answering import answer_records
+    from kev_mlx.clients.opening import open_client
+    from kev_mlx.evaluation.answering import answer_records
     from kev_mlx.evaluation.lock import ReadLock
     from kev_mlx.evaluation.metrics import headline_only, source_groups
     from kev_mlx.evaluation.order_check import check_order
     from kev_mlx.evaluation.summary import summarize
-    from kev_mlx.records.data import read_labelled
+    from kev_mlx.records.dataset import read_labelled
     from kev_mlx.reports.html import write_report
     from kev_mlx.reports.tables import print_summary, say
 
     if not 0 < error_budget < 1:
         raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")
     answerers.require_outputs([json, report], [data])
-    records, groups = read_labelled(data), _groups(group or [])
+    records, groups = read_labelled(data, **reading), _groups(group or [])
     counted = headline_only(records)
     source_groups((record.source for record in counted), groups)
 
-    local = {"model": model, "base": base, "dtype": dtype, "bits": bits, "orders": orders}
-    with answerers.open_answerer(url, api_key, url_model, concurrency, **local) as answerer:
+    with open_client(**asking) as answerer:
         lock = ReadLock(answerer, records)
         if locked:
             lock.require_unread()

@@ -1,47 +1,49 @@
-"""A loaded model as an `Answerer`."""
+"""A loaded model as a `Client`."""
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
-from kev_mlx.clients.answering import Reply
+from kev_mlx.clients.client import Client, Reply
 from kev_mlx.errors import KevError
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.request import Request
-from kev_mlx.result import Result
+from kev_mlx.result import PreparedRequest, Result
 
 
-class LocalModel:
-    def __init__(self, kev: Kev) -> None:
+class LocalModel(Client):
+    def __init__(self, kev: Kev, base: str | Path | None = None) -> None:
         manifest, origin = kev.manifest, kev.manifest.provenance
-        self._kev, self.name, self.temperature = kev, manifest.source, kev.temperature
-        self.checkpoint: dict[str, Any] = {
+        self.kev, self.name, self.fingerprint, self.temperature = kev, manifest.source, kev.fingerprint, kev.temperature
+        self.checkpoint = {
             "base": manifest.base,
             "head_sha256": origin.head_sha256,
             "adapter_sha256": origin.adapter_sha256,
             "lora_scale": origin.lora_scale,
             "temperature": manifest.temperature,
         }
-        self.settings: dict[str, Any] = {
-            "dtype": kev.settings.dtype or manifest.dtype,
+        self.settings = {
+            "dtype": kev.dtype,
             "bits": manifest.bits,
             "temperature": kev.temperature,
             **kev.settings.model_dump(include={"orders", "date_facts", "truncate_states"}),
+            "base": base and str(Path(base).resolve()),
         }
 
-    def check(self, request: Request) -> None:
-        self._kev.prepare(request)
+    def prepare(self, request: Request) -> PreparedRequest:
+        return self.kev.prepare(request)
 
-    def answer(self, requests: Iterable[Request | KevError]) -> Generator[Reply | KevError]:
-        with closing(self._kev.results(requests)) as results:
+    def answer(self, requests: Iterable[Request | PreparedRequest]) -> Generator[Reply | KevError]:
+        with closing(self.kev.results(requests)) as results:
             for result in results:
                 yield result if isinstance(result, KevError) else _reply(result)
 
 
 def _reply(result: Result) -> Reply:
     """Not the whole response: counting its output tokens would cost more than reading and writing the row."""
-    answers = {name: answer.model_dump() for name, answer in result.answers().items()}
-    response: dict[str, Any] = {"answers": answers, "usage": {"input_tokens": result.prepared.prompt.tokens}}
-    if result.truncated:
-        response["truncated"] = True
-    return Reply(response, lambda: result.logits)
+    response: dict[str, Any] = {
+        "answers": {name: answer.model_dump() for name, answer in result.answers().items()},
+        "usage": {"input_tokens": result.prepared.prompt.tokens},
+    }
+    return Reply(response | {"truncated": True} if result.truncated else response, result.logits)

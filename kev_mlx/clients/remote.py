@@ -1,4 +1,4 @@
-"""Any System One server as an `Answerer`."""
+"""Any System One server as a `Client`."""
 
 import asyncio
 import json
@@ -11,11 +11,13 @@ from typing import Any
 
 import httpx2
 
-from kev_mlx.clients.answering import Reply, probabilities_in
+from kev_mlx.clients import DEFAULT_CONCURRENCY, KEY_VARIABLE
+from kev_mlx.clients.client import Client, Reply, probabilities_in
 from kev_mlx.errors import KevError
-from kev_mlx.protocol.render import render, render_question
+from kev_mlx.protocol.render import render, render_questions
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.files import excerpt
+from kev_mlx.records.record import digest
 
 DEFAULT_MODEL = "jev-latest"  # the SDKs' default, which every server must accept
 ROUTE = "/v1/systemone"
@@ -26,48 +28,65 @@ FIRST_WAIT, LONGEST_WAIT = 0.5, 300
 BUSY = (429, 503, 529)
 REFUSED = (400, 413, 422)  # the request's own fault
 READ_AHEAD = 4  # requests for each connection, so that one slow reply does not idle the others
+IDENTIFYING = ("run", "description", "release_date", "dtype", "bits", "temperature", "orders", "truncate_states")
 TRIVIAL = Request.parse({"state": "Hello.", "questions": {"greeting": {"type": "noul", "instructions": "A greeting?"}}})
 
 
-class Server:
-    def __init__(self, url: str, *, key: str | None = None, model: str | None = None, concurrency: int = 8) -> None:
+class Server(Client):
+    def __init__(
+        self, url: str, *, key: str | None = None, model: str | None = None, concurrency: int | None = None
+    ) -> None:
         root, key = _root(url), (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise KevError("The API key holds a character that cannot be sent in a header.")
-        self._model, self._concurrency = model, concurrency
+        self._model, self._concurrency = model, concurrency or DEFAULT_CONCURRENCY
         # Tasks, because a thread that waits for a slow reply could not be stopped by Ctrl-C.
         self._runner = asyncio.Runner()
         self._client = httpx2.AsyncClient(
             base_url=root,
             headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
             timeout=TIMEOUT,
-            limits=httpx2.Limits(max_connections=concurrency, max_keepalive_connections=concurrency),
+            limits=httpx2.Limits(max_connections=self._concurrency, max_keepalive_connections=self._concurrency),
         )
-        self.name = str(root.copy_with(username=None, password=None)).rstrip("/")
+        self._url = str(root.copy_with(username=None, password=None)).rstrip("/")
+        self._seen: dict[str, str] = {}  # the fingerprint that has answered to each name
         try:
-            card = self._runner.run(self._card())
+            self._cards = self._runner.run(self._read_cards())
         except BaseException:
             self.close()
             raise
+        asked = model or DEFAULT_MODEL
+        card = self._cards.get(asked) or next(iter(self._cards.values()), {})  # the first is the default
+        served = card.get("run") or card.get("name")
+        self.name = f"{excerpt(str(served), 200)} at {self._url}" if served else self._url
         temperature: Any = card.get("temperature")
         self.temperature = float(temperature) if type(temperature) in (int, float) and temperature > 0 else 1.0
-        self.checkpoint: dict[str, Any] = {"url": self.name, "name": model or DEFAULT_MODEL}
-        self.checkpoint |= {field: card.get(field) for field in ("description", "release_date")}
-        self.settings = {field: card.get(field) for field in ("dtype", "bits", "temperature", "orders")}
+        self.checkpoint = {"url": self._url, "name": asked} | _fields(card, "description", "release_date")
+        self.settings = _fields(card, "dtype", "bits", "temperature", "orders")
+        self.fingerprint = self._fingerprint(asked, card)
+        self.stages = card.get("stages") or ()
+        if "fingerprint" in card and asked in self._cards:
+            self._seen[asked] = self.fingerprint
 
     def close(self) -> None:
         self._runner.run(self._client.aclose())
         self._runner.close()
 
-    def check(self, request: Request) -> None:
-        self._body(request)
+    def fingerprint_for(self, request: Request) -> str:
+        if self._model or (name := self._model_for(request)) == DEFAULT_MODEL:
+            return self.fingerprint
+        return self._fingerprint(name, self._cards.get(name, {}))
 
-    def answer(self, requests: Iterable[Request | KevError]) -> Generator[Reply | KevError]:
+    def prepare(self, request: Request) -> Request:
+        self._body(request)
+        return request
+
+    def answer(self, requests: Iterable[Request]) -> Generator[Reply | KevError]:
         slots, pending = asyncio.Semaphore(self._concurrency), deque[asyncio.Task[Reply | KevError]]()
 
-        async def ask(request: Request | KevError) -> Reply | KevError:
+        async def ask(request: Request) -> Reply | KevError:
             async with slots:
-                return request if isinstance(request, KevError) else await self._ask(request)
+                return await self._ask(request)
 
         async def oldest() -> Reply | KevError:
             return await pending.popleft()
@@ -87,26 +106,33 @@ class Server:
                 task.cancel()
             self._runner.run(drop_the_rest())
 
-    async def _card(self) -> dict[str, Any]:
-        """What the server says of its model, if anything. An unreachable server is found here."""
+    async def _read_cards(self) -> dict[str, dict[str, Any]]:
+        """What the server says of its models, if anything. An unreachable server is found here."""
         response = await self._send("GET", "/v1/models", None)
-        with suppress(ValueError, LookupError, TypeError, AttributeError):
-            cards = response.json()["models"]
-            return dict(next((c for c in cards if c.get("name") == (self._model or DEFAULT_MODEL)), cards[0]))
+        with suppress(ValueError, LookupError, TypeError):
+            return {card["name"]: dict(card) for card in response.json()["models"]}
         return {}
+
+    def _fingerprint(self, name: str, card: dict[str, Any]) -> str:
+        """Ours give one. Of another server, all that its card says is the best that can be had."""
+        return str(card.get("fingerprint") or digest([self._url, name, _fields(card, *IDENTIFYING)]))
+
+    def _model_for(self, request: Request) -> str:
+        return self._model or (request.model if "model" in request.model_fields_set else DEFAULT_MODEL)
 
     def _body(self, request: Request) -> bytes:
         """Only the protocol's fields: labels and notes stay on this machine."""
         render(request.state, ("state",))
-        body = {"model": DEFAULT_MODEL} | request.model_dump(exclude_unset=True)
+        questions = {name: {"type": q.type} | q.model_dump(exclude_unset=True) for name, q in request.questions.items()}
+        body = {"model": self._model_for(request), "state": request.state, "questions": questions}
         try:
-            return json.dumps(body | {"model": self._model or body["model"]}, ensure_ascii=False).encode()
+            return json.dumps(body, ensure_ascii=False).encode()
         except UnicodeEncodeError:
             raise KevError("The text holds a lone surrogate") from None
 
     async def _ask(self, request: Request) -> Reply | KevError:
         try:
-            questions = {name: render_question(name, question) for name, question in request.questions.items()}
+            questions = render_questions(request.questions)
             body = self._body(request)
         except KevError as error:
             return error
@@ -116,14 +142,19 @@ class Server:
         if status in REFUSED or (status == 500 and (await self._send("POST", ROUTE, self._body(TRIVIAL))).is_success):
             return KevError(f"The server answered {status}: {excerpt(response.text, 300)}")
         if not response.is_success:
-            advice = " Give its key in TYPESAFE_API_KEY or with --api-key." * (status in (401, 403))
-            raise KevError(f"{self.name} answered {status}: {excerpt(response.text, 300)}{advice}")
+            advice = f" Give its key in {KEY_VARIABLE} or with --api-key." * (status in (401, 403))
+            raise KevError(f"{self._url} answered {status}: {excerpt(response.text, 300)}{advice}")
+        fingerprint = response.headers.get("x-kev-fingerprint")
+        if fingerprint and self._seen.setdefault(self._model_for(request), fingerprint) != fingerprint:
+            raise KevError(f"{self._url} has changed its model or settings during the run.")
         try:
             probabilities_in(decoded := response.json(), questions)
         except ValueError:
-            raise KevError(f"{self.name} does not answer in JSON. Is it a System One server?") from None
+            raise KevError(f"{self._url} does not answer in JSON. Is it a System One server?") from None
         except KevError as error:
             return error
+        if self.name == self._url and isinstance(decoded.get("model"), str):  # it has no card to say so
+            self.name = f"{excerpt(decoded['model'], 200)} at {self._url}"
         return Reply(decoded)
 
     async def _send(self, method: str, path: str, body: bytes | None) -> httpx2.Response:
@@ -135,7 +166,7 @@ class Server:
                 response = await self._client.request(method, path, content=body)
             except httpx2.RequestError as error:
                 if attempt >= ATTEMPTS:
-                    raise KevError(f"No answer from {self.name}: {str(error) or type(error).__name__}") from None
+                    raise KevError(f"No answer from {self._url}: {str(error) or type(error).__name__}") from None
                 await asyncio.sleep(wait)
                 continue
             status, asked = response.status_code, _asked_wait(response.headers)
@@ -145,6 +176,10 @@ class Server:
             if not passing or attempt >= limit or wait > LONGEST_WAIT:
                 return response
             await asyncio.sleep(wait)
+
+
+def _fields(card: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: card.get(name) for name in names}
 
 
 def _root(url: str) -> httpx2.URL:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from kev_convert import home
-from kev_mlx.clients.answering import Answerer
+from kev_mlx.clients.client import Client
 from kev_mlx.errors import KevError
-from kev_mlx.records.data import Record, digest
+from kev_mlx.records.record import Record, digest
 
 
 class ReadLock:
     """Follows content, not names: a renamed, reordered or resaved file is the same test, at any precision."""
 
-    def __init__(self, answerer: Answerer, records: Sequence[Record]) -> None:
+    def __init__(self, answerer: Client, records: Sequence[Record]) -> None:
         self._model = answerer.name
         requests = sorted(record.digest for record in records)
         self.path = home() / "test-reads" / f"{digest([answerer.checkpoint, requests])}.json"

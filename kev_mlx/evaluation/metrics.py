@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import FLOOR, ScoredQuestion, indices_by
-from kev_mlx.records.data import Record
+from kev_mlx.records.record import Record
 from kev_mlx.result import Doubles
 
 Item = TypeVar("Item", ScoredQuestion, Record)

@@ -6,11 +6,12 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from kev_mlx.clients.answering import Answerer, answer_records
+from kev_mlx.clients.client import Client
+from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.threshold import share_interval
 from kev_mlx.protocol.request import Choice
-from kev_mlx.records.data import Record, parse_record
+from kev_mlx.records.record import Record, parse_record
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class OrderCheck:
 
 
 def check_order(
-    answerer: Answerer, path: Path, records: Sequence[Record], rows: Sequence[ScoredQuestion], most_records: int
+    answerer: Client, path: Path, records: Sequence[Record], rows: Sequence[ScoredQuestion], most_records: int
 ) -> OrderCheck | None:
     """Ask the choice questions of a sample of records again, with their options shuffled. None if there are none."""
     random, first = Random(0), {(row.line, row.question): row for row in rows}

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kev_mlx.records.data import Record, is_headline
+from kev_mlx.records.record import Record, is_headline
 from kev_mlx.result import Doubles, softmax
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0

@@ -1,51 +1,93 @@
-"""Lines of users' files, and the errors that point at one."""
+"""Users' files as text and JSON, and the errors that point at a line of one."""
 
 import json
 import re
+import shutil
+import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from tempfile import NamedTemporaryFile
+from typing import IO, Any, NoReturn
 
 from kev_mlx.errors import KevError
 
-Item = TypeVar("Item")
 SHOWN_ERRORS = 10
-NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+STDIN = "-"
+UNDECODED = re.compile("[\0\udc80-\udcff]")  # NUL is how UTF-16 looks when it is read as UTF-8
 
 
-def text_lines(path: Path) -> Iterator[str]:
-    """Only CR and LF end a line, not U+2028. Bytes that are not UTF-8 are left for `require_utf8` to report by line."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, text in enumerate(file):
-            if number == 0 and NOT_UTF8.search(text):
-                raise KevError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-            yield text
+class Source:
+    """A file or standard input, which can be read more than once."""
+
+    def __init__(self, path: str | Path, encoding: str | None = None) -> None:
+        self.name, self.encoding = "standard input" if str(path) == STDIN else str(path), encoding or "UTF-8"
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise KevError(f"--encoding {encoding} is not known. Examples: windows-1252, utf-16, shift-jis.") from None
+        self.path = Path(path)
+        self.suffix = self.path.suffix.lower()
+        if str(path) == STDIN:
+            self.path = Path(_spooled(sys.stdin).name)
+        elif self.path.is_fifo():
+            self.path = Path(_spooled(self.path).name)
+        elif not self.path.is_file():
+            raise KevError(f"{path} is not a file." if self.path.exists() else f"{path} does not exist.")
+
+    def lines(self) -> Iterator[str]:
+        """Only CR and LF end a line, not U+2028."""
+        number = 1
+        try:
+            with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
+                for number, text in enumerate(file, 1):
+                    if UNDECODED.search(text):
+                        raise UnicodeError
+                    yield text.removeprefix("\ufeff") if number == 1 else text
+        except UnicodeError:
+            advice = "Save it as UTF-8, or give its --encoding, such as windows-1252 or utf-16."
+            raise KevError(at_line(self.name, number, f"The text is not {self.encoding}. {advice}")) from None
+
+    def text(self) -> str:
+        return "".join(self.lines())
+
+    def json(self) -> Any:
+        text = self.text()
+        try:
+            return decode_json(text)
+        except KevError as error:
+            raise KevError(f"{self.name}: {error}.") from None
 
 
-def require_utf8(text: str) -> None:
-    if NOT_UTF8.search(text):
-        raise KevError("The text holds a NUL byte" if "\0" in text else "The text is not UTF-8. Save the file as UTF-8")
+def read_object(path: str | Path) -> dict[str, Any]:
+    if not isinstance(value := Source(path).json(), dict):
+        raise KevError(f"{path} must hold one JSON object, {{...}}.")
+    return value
 
 
-def json_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, numbered from 1."""
-    return ((number, text) for number, text in enumerate(text_lines(path), 1) if text.strip())
+@cache
+def _spooled(pipe: Any) -> IO[bytes]:
+    """A private copy of a pipe, which lasts until the program ends."""
+    copy = NamedTemporaryFile(prefix="kev-mlx-")  # noqa: SIM115
+    if isinstance(pipe, Path):
+        with pipe.open("rb") as file:
+            shutil.copyfileobj(file, copy)
+    else:
+        shutil.copyfileobj(pipe.buffer, copy)
+    copy.flush()
+    return copy
 
 
-def decode_object(text: str) -> dict[str, Any]:
-    require_utf8(text)
+def decode_json(text: str) -> Any:
     try:
-        value = _DECODER.decode(text.rstrip())
+        return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
         raise KevError(f"Not valid JSON at {place}: {error.msg}") from None
     except (ValueError, RecursionError):
         raise KevError("The JSON is nested too deeply or holds too long a number") from None
-    if not isinstance(value, dict):
-        raise KevError("Must be one JSON object, {...}")
-    return value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,38 +101,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    text = "".join(text_lines(path))
-    try:
-        return decode_object(text)
-    except KevError as error:
-        raise KevError(f"{path}: {error}.") from None
-
-
-def read_objects(path: Path, parse: Callable[[dict[str, Any], int, int], Item]) -> list[Item]:
-    """`parse(object, index, line)` for each line of a JSONL file. One error names the lines that it refuses."""
-    items, errors = [], []
-    for index, (line, text) in enumerate(json_lines(path)):
-        try:
-            items.append(parse(decode_object(text), index, line))
-        except KevError as error:
-            errors.append((line, error))
-    if errors:
-        refuse_lines(path, errors, "" if items else "Each line must hold one whole JSON object.")
-    if not items:
-        raise KevError(f"{path} is empty.")
-    return items
-
-
-def refuse_lines(path: Path, errors: Sequence[tuple[int, KevError]], advice: str = "") -> NoReturn:
-    shown = [at_line(path, line, error) for line, error in errors[:SHOWN_ERRORS]]
+def refuse_lines(name: object, errors: Sequence[tuple[int, KevError]], advice: str = "") -> NoReturn:
+    shown = [at_line(name, line, error) for line, error in errors[:SHOWN_ERRORS]]
     if len(errors) > SHOWN_ERRORS:
-        shown.append(f"... and {len(errors) - SHOWN_ERRORS:,} more bad lines. {advice}".rstrip())
-    raise KevError("\n".join(shown))
+        shown.append(f"... and {len(errors) - SHOWN_ERRORS:,} more.")
+    raise KevError("\n".join([*shown, advice]).rstrip())
 
 
-def at_line(path: Path, line: int, error: object) -> str:
-    return printable(f"{path}, line {line}: {error}")
+def at_line(name: object, line: int, error: object) -> str:
+    return printable(f"{name}, line {line}: {error}")
 
 
 def printable(text: str) -> str:

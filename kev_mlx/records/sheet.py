@@ -1,24 +1,24 @@
-"""CSV as spreadsheets save it, and cells that they will not run."""
+"""CSV files and workbooks as people save them: finding the delimiter and the header."""
 
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from itertools import islice, zip_longest
 from statistics import mode
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from kev_mlx.errors import KevError
-from kev_mlx.records.files import at_line, excerpt, loosely, require_utf8, text_lines
+from kev_mlx.records.files import Source, excerpt, loosely
+from kev_mlx.records.rows import Row, cell_value
 
 DELIMITERS = ",;\t|"
 SAMPLE_LINES = 200
+MOST_TITLE_ROWS = 10
 MOST_CELL_CHARACTERS = 2**24
-NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][+-]?\d+)?%?")
-# Also after a semicolon or tab: where those are the list separator, a spreadsheet starts a cell there.
-FORMULA_START = re.compile(r"""(?:^|(?<=[;\t]))(?=[^\S\t]*+"*+[=+\-@＝＋－＠])|^(?=[\t\r])""")
+COLUMN_NAME = re.compile(r"[^\W\d]\w{0,30}(?:[ ./-]\w{1,20}){0,2}")
+USUAL_TEXT_COLUMNS = {"text", "body", "message", "comment", "description", "subject", "ticket", "review", "content"}
 
 
 class Cells(NamedTuple):
@@ -28,69 +28,84 @@ class Cells(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Names:
+    """Column names that mark the header, spelt loosely."""
+
+    given: Collection[str]  # by the user, so they are there
+    likely: Collection[str]  # `id` and the questions' ids
+
+    def count(self, row: Cells) -> int:
+        return len({*self.given, *self.likely}.intersection(map(loosely, row.values)))
+
+
+@dataclass(frozen=True)
 class Sheet:
-    path: Path
-    delimiter: str
+    cells: Callable[[], Iterator[Cells]]
     header: Cells
     titled: bool  # there is text above the header
+    delimiter: str | None  # None in a workbook
 
-    @classmethod
-    def open(cls, path: Path, column: str | None) -> Self:
-        """Find the delimiter and the header: the first row that holds `column` or else is as wide as the table."""
-        csv.field_size_limit(MOST_CELL_CHARACTERS)
-        lines = list(islice(text_lines(path), SAMPLE_LINES))
-        samples = {mark: [row for row in _rows(lines, mark) if not row.error] for mark in DELIMITERS}
-        delimiter = max(samples, key=lambda mark: _plausibility(samples[mark], column))
-        if not (rows := samples[delimiter]):
-            raise KevError(f"{path} has no header row.")
-        width = mode(len(row.values) for row in rows[1:] or rows)
-        wide = next(row for row in rows if len(row.values) >= width)
-        # Below the first full row, a cell that equals the column's name is data.
-        named = [row for row in _naming(rows, column) if row.line <= wide.line or width == 1]
-        header = max(named, key=lambda row: min(len(row.values), width), default=wide)
-        sheet = cls(path, delimiter, header, header is not rows[0])
-        if column is None and not _plainly_the_header(header, rows, lines):
-            raise KevError(
-                f"{path}: cannot tell whether line {header.line} is the header. Remove any lines above the header, "
-                "name every column and quote text that holds the delimiter, or name the state's --column."
-            )
-        [(name, count)] = Counter(sheet.columns).most_common(1)
-        if count > 1:
-            raise KevError(at_line(path, header.line, f"The header has the column {name!r} twice. Rename one."))
-        return sheet
+    def keys(self) -> list[str]:
+        """A column without a name gets one, and a repeated name gets a number."""
+        names: dict[str, None] = {}
+        for number, heading in enumerate(self.header.values, 1):
+            name = heading.strip() or f"column {number}"
+            while name in names:
+                name = f"{name} ({number})"
+            names[name] = None
+        return list(names)
 
-    @property
-    def columns(self) -> list[str]:
-        return [name.strip() or f"column {number}" for number, name in enumerate(self.header.values, 1)]
-
-    def find(self, column: str) -> str:
-        """The header's spelling of a column's name."""
-        matches = [column] if column in self.columns else [c for c in self.columns if loosely(c) == loosely(column)]
-        if len(matches) != 1:
-            cause = f"The header has no column {column!r}, only: {excerpt(', '.join(self.columns), 300)}"
-            raise KevError(at_line(self.path, self.header.line, cause))
-        return matches[0]
-
-    def rows(self) -> Iterator[Cells]:
-        width = len(self.header.values)
-        for row in _rows(text_lines(self.path), self.delimiter):
-            if row.line <= self.header.line:
+    def rows(self) -> Iterator[Row]:
+        names, heading = self.keys(), _trimmed(self.header.values.copy())
+        for line, values, error in self.cells():
+            if line <= self.header.line:
                 continue
-            if len(row.values) > width:
-                cause = f"{len(row.values)} cells, but the header has {width}. Quote text that holds {self.delimiter!r}"
-                yield Cells(row.line, [], KevError(cause))
-            elif row.values == self.header.values:
-                yield Cells(row.line, [], KevError("The row repeats the header"))
+            if len(values) > len(names):
+                advice = f"Quote text that holds {self.delimiter!r}, and name every column"
+                error = KevError(f"{len(values)} cells, but the header has {len(names)}. {advice}")
+            elif values == heading:
+                error = KevError("The row repeats the header")
+            yield Row(line, error or dict(zip_longest(names, values, fillvalue="")))
+
+
+def open_csv(source: Source, names: Names) -> Sheet:
+    csv.field_size_limit(MOST_CELL_CHARACTERS)
+    lines = list(islice(source.lines(), SAMPLE_LINES))
+    marks = "\t" if source.suffix == ".tsv" else DELIMITERS
+    samples = {mark: [row for row in _split(lines, mark) if not row.error] for mark in marks}
+    delimiter = max(samples, key=lambda mark: _plausibility(samples[mark], names))
+    header = _find_header(source.name, rows := samples[delimiter], names)
+    return Sheet(lambda: _split(source.lines(), delimiter), header, header is not rows[0], delimiter)
+
+
+def open_workbook(source: Source, tab: str | None, names: Names) -> Sheet:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    try:
+        with source.path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            tabs = [about for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
+            if tab is None:
+                chosen = [about.name for about in tabs if about.visible == SheetVisibleEnum.Visible]
             else:
-                yield row._replace(values=row.values + [""] * (width - len(row.values)))
+                chosen = [about.name for about in tabs if loosely(about.name) == loosely(tab)]
+            filled = [sheet for name in chosen if (sheet := book.get_sheet_by_name(name)).height]
+    except CalamineError as error:
+        raise KevError(f"{source.name} cannot be read as a workbook: {error}.") from None
+    if len(filled) > 1 or not chosen:
+        listed = excerpt(", ".join(about.name for about in tabs), 300)
+        raise KevError(f"{source.name} has these sheets: {listed}. Name one with --sheet.")
+    if not filled:
+        raise KevError(f"{source.name} is empty.")
+    first_line = (filled[0].start or (0, 0))[0] + 1
+    texts = (_trimmed([cell_value(value) for value in row]) for row in filled[0].to_python())
+    rows = [Cells(line, values) for line, values in enumerate(texts, first_line) if values]
+    header = _find_header(source.name, rows[:SAMPLE_LINES], names)
+    # No delimiter can be misread here, so a note beside the table is one more column.
+    unnamed = max(len(row.values) for row in rows if row.line >= header.line) - len(header.values)
+    return Sheet(rows.__iter__, Cells(header.line, header.values + [""] * unnamed), header is not rows[0], None)
 
 
-def safe_cell(text: str) -> str:
-    """With an apostrophe wherever a spreadsheet would start a formula. A number stays a number."""
-    return text if NUMBER.fullmatch(text) else FORMULA_START.sub("'", text)
-
-
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+def _split(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
     """The rows that are not blank. One with a broken quote costs its first line only, not all up to the next quote."""
     unread, again, taken = enumerate(lines, 1), deque[tuple[int, str]](), list[tuple[int, str]]()
 
@@ -102,10 +117,8 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
     while True:
         try:
             for values in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
-                while values and not values[-1].strip():
-                    values.pop()
-                if values:
-                    yield _checked(taken[0][0], values)
+                if _trimmed(values):
+                    yield Cells(taken[0][0], values)
                 taken.clear()
             return
         except csv.Error as error:
@@ -115,33 +128,54 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
             taken.clear()
 
 
-def _checked(line: int, values: list[str]) -> Cells:
-    try:
-        require_utf8("".join(values))
-    except KevError as error:
-        return Cells(line, [], error)
-    return Cells(line, values)
+def _trimmed(values: list[str]) -> list[str]:
+    while values and not values[-1].strip():
+        values.pop()
+    return values
 
 
-def _naming(rows: list[Cells], column: str | None) -> list[Cells]:
-    return [row for row in rows if column is not None and loosely(column) in map(loosely, row.values)]
-
-
-def _plausibility(rows: list[Cells], column: str | None) -> tuple[int, ...]:
-    """How well a delimiter reads the file: it sets the column apart, and gives many rows one width, a large one."""
-    named = max((len(row.values) for row in _naming(rows, column)), default=0)
+def _plausibility(rows: list[Cells], names: Names) -> tuple[int, ...]:
+    """How well a delimiter reads the file: it sets the names apart, and gives many rows one width, a large one."""
+    named = max(((names.count(row), len(row.values)) for row in rows[:MOST_TITLE_ROWS]), default=(0, 0))
     widths = Counter(len(row.values) for row in rows if len(row.values) > 1)
     width, count = max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
     # Text with a comma here and there is one column, and it is read with the usual delimiter.
-    return (named, count, width) if 2 * count > len(rows) else (named, 0, 0)
+    return (*(named if named[0] else (0, 0)), *((count, width) if 2 * count > len(rows) else (0, 0)))
 
 
-def _plainly_the_header(header: Cells, rows: list[Cells], lines: list[str]) -> bool:
-    """A title has one cell. Under it, a first row of data must not be taken for the header."""
-    above = [row for row in rows if row.line < header.line]
-    if not above:
-        return (
-            len(header.values) > 1 or len(rows) == 1 or all(line.strip() for line in lines[header.line : rows[1].line])
+def _find_header(name: str, rows: list[Cells], names: Names) -> Cells:
+    """The row near the top with the most known names, or else the first that is as wide as the table."""
+    if not rows:
+        raise KevError(f"{name} has no header row.")
+    width = mode(len(row.values) for row in rows[1:] or rows)
+    wide = next(row for row in rows if len(row.values) >= width)
+    if one_column := all(len(row.values) == 1 for row in rows):
+        names = Names(names.given, ())  # a text may well equal a question's id
+    # Below the first full row, one cell that equals a column's name is data.
+    named = [row for row in rows[:MOST_TITLE_ROWS] if names.count(row) > (row.line > wide.line and width > 1)]
+    header = max(named, key=lambda row: (names.count(row), min(len(row.values), width)), default=wide)
+    if not (named or names.given or (_heads_one_column(rows) if one_column else _heads_table(header, rows))):
+        raise KevError(
+            f"{name}: cannot tell whether line {header.line} is the header. Name the text's --column, or remove any "
+            "lines above the header, name every column and quote text that holds the delimiter."
         )
-    prose = re.search(r"[,;] ", lines[header.line - 1])
-    return not prose and all(sum(map(bool, row.values)) == 1 for row in above)
+    return header
+
+
+def _heads_table(header: Cells, rows: list[Cells]) -> bool:
+    """A title has one cell, and a header has names."""
+    if not (above := [row for row in rows if row.line < header.line]):
+        return not header.values[0].strip().isdigit()
+    if any(sum(map(bool, row.values)) > 1 for row in above) or loosely(above[-1].values[0]) in USUAL_TEXT_COLUMNS:
+        return False  # the second is a one-column file whose texts were split at their commas
+    return all(COLUMN_NAME.fullmatch(value.strip()) for value in header.values if value.strip())
+
+
+def _heads_one_column(rows: list[Cells]) -> bool:
+    """Nothing but its look tells a header from a title or a text: it is like a name, and what follows is not."""
+    first, *rest = (row.values[0].strip() for row in rows[:MOST_TITLE_ROWS])
+    if not COLUMN_NAME.fullmatch(first) or USUAL_TEXT_COLUMNS.intersection(map(loosely, rest)):
+        return False
+    if not rest or loosely(first) in USUAL_TEXT_COLUMNS:
+        return True
+    return rows[1].line == rows[0].line + 1 and not COLUMN_NAME.fullmatch(rest[0])

@@ -12,8 +12,8 @@ from kev_mlx.evaluation.metrics import confidence_and_correct, confidence_bins, 
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.summary import HEADLINE, Summary
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
-from kev_mlx.records.data import Record
 from kev_mlx.records.files import excerpt, printable
+from kev_mlx.records.record import Record
 from kev_mlx.reports import findings
 from kev_mlx.reports.table import figure, span
 

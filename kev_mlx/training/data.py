@@ -7,8 +7,9 @@ from pathlib import Path
 from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
-from kev_mlx.records.data import Record, read_labelled
+from kev_mlx.records.dataset import read_labelled
 from kev_mlx.records.files import refuse_lines
+from kev_mlx.records.record import Record
 from kev_mlx.training.augment import ADDED_TOKENS, Example, Lesson, seeded
 
 QUESTION_TOKENS = 2048  # that a record's questions may always have, however low --max-state is
@@ -16,7 +17,7 @@ QUESTION_TOKENS = 2048  # that a record's questions may always have, however low
 
 def read_records(path: Path, encoder: Encoder, max_state: int) -> list[Record]:
     """Every record of the file, or an error that names the lines that are bad or too long."""
-    records, errors = read_labelled(path), []
+    records, errors = read_labelled(path).records, []
     for record in records:
         try:
             _check_length(encode(record, encoder), max_state)

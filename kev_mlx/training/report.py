@@ -12,8 +12,8 @@ from kev_mlx.evaluation.bootstrap import Difference, paired_differences
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by, score_logits
 from kev_mlx.evaluation.temperature import FEWEST_ERRORS, fit_temperature, is_safe
 from kev_mlx.protocol.encoder import Encoder, Prompt
-from kev_mlx.records.data import Record
 from kev_mlx.records.files import printable
+from kev_mlx.records.record import Record
 from kev_mlx.training.data import encode
 from kev_mlx.training.network import Network, option_counts
 

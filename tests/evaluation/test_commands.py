@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from kev_mlx.clients.answering import Reply, rows_from_reply
+from kev_mlx.clients.client import Reply
+from kev_mlx.evaluation.answering import rows_from_reply
 from kev_mlx.evaluation.metrics import metrics
 from kev_mlx.evaluation.scored import score_probabilities
 from kev_mlx.evaluation.summary import HEADLINE, summarize
-from kev_mlx.records.data import read_labelled
+from kev_mlx.records.dataset import read_labelled
 from tests.evaluation.material import BASE, EXAMPLES, LABELLED, TINY, labelled, read_lines, respond, write_lines
 from tests.support import golden
 
@@ -187,7 +188,8 @@ def test_a_batchs_output_is_a_side_and_the_default_model_the_other(run, server, 
     run("compare", requests, "answers.jsonl", *BASE, "--json", "out.json")
     assert (results()["agreement"], results()["mean_distance"]) == (1, approx(0, abs=1e-4))
     write_lines(Path("answers.jsonl"), read_lines(Path("answers.jsonl"))[::-1])
-    assert "not to the request on line 1" in run("compare", requests, "answers.jsonl", status=1).err
+    run("compare", requests, "answers.jsonl", *BASE, "--json", "out.json")
+    assert results()["agreement"] == 1
 
 
 def test_one_servers_key_never_goes_to_the_other(run, data, new_server, monkeypatch):
@@ -205,7 +207,7 @@ def test_one_servers_key_never_goes_to_the_other(run, data, new_server, monkeypa
         (["eval", "data.jsonl", "--json", "data.jsonl"], "would overwrite"),
         (["eval", "data.jsonl", "--error-budget", 5], "such as 0.05"),
         (["eval", "data.jsonl", "--group", "x=a"], "each of the sources"),
-        (["eval", "missing.jsonl"], "No such file"),
+        (["eval", "missing.jsonl"], "does not exist"),
         (["compare", "data.jsonl"], "needs two sides"),
         (["compare", "a.json", "--model", "4b"], "needs the requests"),
         (["compare", *[EXAMPLES / "ticket.json"] * 2], "not a saved run"),

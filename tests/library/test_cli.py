@@ -24,7 +24,8 @@ def ask(monkeypatch, capsys):
     """Runs `kev-mlx ask`, and returns the response or the one error message."""
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kev-mlx", "ask", *MODEL, *map(str, arguments)])
+        model = [] if {"--model", "--dtype"} & {*arguments} else MODEL
+        monkeypatch.setattr(sys, "argv", ["kev-mlx", "ask", *model, *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
             main()
         return exit.value.code or json.loads(capsys.readouterr().out)

@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from kev_mlx.protocol.encoder import Encoder
-from kev_mlx.records.data import parse_record
+from kev_mlx.records.record import parse_record
 from kev_mlx.training.data import as_example
 from kev_mlx.training.start import Start
 from kev_mlx.training.trainer import Trainer

@@ -8,7 +8,7 @@ import pytest
 
 import kev_mlx
 from kev_convert.store.releases import DEMO_FOLDER
-from kev_mlx.records.data import read_labelled
+from kev_mlx.records.dataset import read_labelled
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = json.loads((ROOT / "examples" / "ticket.json").read_text())

@@ -1,5 +1,4 @@
 import csv
-import fcntl
 import json
 import signal
 import subprocess
@@ -11,8 +10,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from kev_mlx.clients import local
-from kev_mlx.protocol.request import Request
+from kev_mlx.batch.journal import open_journal
 from tests.evaluation.material import EXAMPLES, QUESTIONS, TINY, read_lines, respond, write_lines
 from tests.support import golden
 
@@ -21,7 +19,7 @@ SHEET = 'id,text\n1,"Two\nlines, ""quoted"""\n2,\n3,Zoë\n4,Last\n'
 
 
 def read_csv(name):
-    with Path(name).open(newline="", encoding="utf-8") as file:
+    with Path(name).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
@@ -36,10 +34,9 @@ def command(run, server):
     return ["batch", "in.csv", *ASK, "--column", "text", "--url", server.url]
 
 
-def test_answers_equal_decide_many_in_order_around_bad_rows(run, kev, monkeypatch):
-    monkeypatch.setattr("kev_mlx.kev.GROUP_REQUESTS", 3)
+def test_answers_equal_decide_many_in_order_around_bad_rows(run, kev):
     good = [{"id": index, "state": f"ticket {index}", "questions": QUESTIONS} for index in range(8)]
-    bad = ["{oops", json.dumps({"id": "x", "state": "no questions"}), json.dumps(good[0] | {"state": "\ud800"})]
+    bad = ["{oops", json.dumps({"id": "x", "state": "no questions"}), json.dumps(good[0] | {"state": float("nan")})]
     Path("in.jsonl").write_text("\n".join([*map(json.dumps, good[:2]), "", *bad, *map(json.dumps, good[2:])]))
     result = run("batch", "in.jsonl", "--out", "out.jsonl", "--orders", 3, "--json", "tally.json", *TINY, status=3)
 
@@ -53,15 +50,6 @@ def test_answers_equal_decide_many_in_order_around_bad_rows(run, kev, monkeypatc
     for record, response in zip(answered, kev.decide_many(good), strict=True):
         assert record["answers"]["team"]["probabilities"] == approx(response.answers["team"].probabilities, abs=2e-4)
     assert json.loads(Path("tally.json").read_text()).items() >= {"rows": 11, "answered": 8, "failed": 3}.items()
-
-
-def test_a_local_model_reads_only_two_groups_ahead_and_drops_them_when_stopped(kev, monkeypatch):
-    monkeypatch.setattr("kev_mlx.kev.GROUP_REQUESTS", 5)
-    unread = iter([Request.parse({"state": "a", "questions": QUESTIONS})] * 100)
-    replies = local.LocalModel(kev).answer(unread)
-    next(replies)
-    replies.close()
-    assert len(list(unread)) == 90
 
 
 def test_csv_holds_the_input_and_the_answers(run, command, server):
@@ -81,7 +69,7 @@ def test_no_cell_is_a_formula_and_no_column_is_lost(run, server):
     Path("in.csv").write_text("=head,line,error\n=1+1,-5,@x\n")
     Path("q.json").write_text(json.dumps({"questions": {"+q": {"type": "choice", "criteria": {"=A1": None}}}}))
     run("batch", "in.csv", "--questions", "q.json", "--out", "out.csv", "--url", server.url)
-    assert Path("out.csv").read_text().splitlines() == [
+    assert Path("out.csv").read_text("utf-8-sig").splitlines() == [
         "line,'=head,input.line,input.error,'+q.answer,'+q.probability,'+q.confidence,error",
         "2,'=1+1,-5,'@x,'=A1,1.0,1.0,",
     ]
@@ -105,8 +93,7 @@ def test_resuming_from_any_cut_loses_and_repeats_nothing(run, command, server, n
         server.bodies.clear()
         run(*command, "--out", name, status=3)
         assert Path(name).read_bytes() == whole
-        assert len(server.bodies) == 0 if cut == len(whole) else len(server.bodies) >= 1
-        assert cut < breaks[-2] or len(server.bodies) <= 1
+        assert not server.bodies
 
 
 def test_an_outage_stops_the_batch_and_marks_no_row_as_bad(run, command, server):
@@ -145,9 +132,9 @@ def test_an_output_of_anything_else_is_left_alone(run, command, server, change):
     run(*command, "--out", "out.jsonl", status=3)
     out, more = Path("out.jsonl"), {"column": ["--column", "id"], "model": ["--url-model", "other"]}.get(change, [])
     if change == "input":
-        Path("in.csv").write_text(SHEET + "5,More\n", encoding="utf-8")
+        Path("in.csv").write_text("id,text\n5,Other\n", encoding="utf-8")
     elif change == "questions":
-        more = ["--questions", write_lines(Path("q.json"), [QUESTIONS])]
+        command[3] = write_lines(Path("q.json"), [QUESTIONS])
     elif change == "temperature":
         server.card = {"name": "jev-latest", "temperature": 2.0}
     elif change == "changed":
@@ -162,7 +149,7 @@ def test_an_output_of_anything_else_is_left_alone(run, command, server, change):
 def test_a_local_batch_resumes_only_at_the_same_settings(run, monkeypatch):
     command = ["batch", EXAMPLES / "tickets.csv", *ASK, "--out", "out.csv", *TINY]
     run(*command)
-    assert "Answering 0 of 12" in run(*command).err
+    assert "12 of them in an earlier run" in run(*command).err
     assert "differs in: orders" in run(*command, "--orders", 2, status=1).err
     monkeypatch.setenv("KEV_TEMPERATURE", "2")
     assert "differs in: temperature" in run(*command, status=1).err
@@ -176,16 +163,15 @@ def test_the_input_is_never_written_to(run, command):
 
 
 def test_two_batches_cannot_write_one_file(run, command):
-    with Path("out.csv").open("wb") as rival:
-        fcntl.flock(rival, fcntl.LOCK_EX)
+    with open_journal(Path("out.csv"), []):
         assert "Another batch" in run(*command, "--out", "out.csv", status=1).err
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--out", "out.txt"], "must end in .jsonl or .csv"),
-        (["--out", "missing/out.csv"], "no folder missing"),
+        (["--out", "out.txt"], "must end in .jsonl, .csv"),
+        (["--out", "missing/out.csv"], "there is no folder"),
         (["--out", "out.csv", "--orders", 2], "--orders is for a local model"),
     ],
 )

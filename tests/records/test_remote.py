@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from kev_mlx.clients.answering import Reply
+from kev_mlx.clients.client import Reply
 from kev_mlx.clients.remote import ATTEMPTS, READ_AHEAD, Server
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.request import Request

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kev_mlx.errors import KevError
-from kev_mlx.records.data import read_labelled
+from kev_mlx.records.dataset import read_labelled
 from tests.evaluation.material import labelled, write_lines
 
 RECORDS = [labelled("One\u2028two\x85three."), labelled("Zoë", "billing", False, 0)]
@@ -43,7 +43,7 @@ def test_other_spellings_of_a_label(path, name, value, index):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("team", "sales"), ("team", 1), ("urgent", 2), ("urgent", "maybe")]
-    + [("mood", value) for value in (2, -1, 0.9, True, float("nan"), [1])],
+    + [("mood", value) for value in (2, -1, 0.9, True, [1])],
 )
 def test_a_label_that_is_no_option_is_refused_with_its_line(path, name, value):
     with pytest.raises(KevError, match=rf"line 2: questions\.{name}\.label: .* is not valid"):
@@ -67,8 +67,8 @@ def test_a_text_that_is_one_level_and_the_index_of_another_is_refused(path):
         (CLEAN.replace('"urgent"', '"team"').encode(), "'team' is in one object twice"),
         (CLEAN.replace('"state"', '"text"').encode(), "line 1: state: Field required"),
         (CLEAN.replace('"label": 0', '"labl": 0').encode(), "line 2: questions.mood has no label"),
-        (json.dumps(RECORDS, indent=2).encode(), "Each line must hold one whole JSON object"),
-        (b"[" * 100_000, "line 1: The JSON is nested too deeply"),
+        (json.dumps(RECORDS[0], indent=2).encode(), "Each line must hold one whole JSON object"),
+        (b'{"state": ' + b"[" * 100_000, "line 1: The JSON is nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

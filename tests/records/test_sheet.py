@@ -1,8 +1,8 @@
 import pytest
 
 from kev_mlx.errors import KevError
-from kev_mlx.records.inputs import Input
-from kev_mlx.records.sheet import safe_cell
+from kev_mlx.records.table import BadRow, Table
+from kev_mlx.records.writing import safe_cell
 from tests.evaluation.material import EXAMPLES
 
 CLEAN = 'id,text,note\n1,"Late, again",a\n2,"Two\nlines ""quoted""",\n3,One\u2028line,c\n'
@@ -31,8 +31,8 @@ def states(tmp_path):
 
     def read(text, column=None):
         (path := tmp_path / "in.csv").write_bytes(text.encode() if isinstance(text, str) else text)
-        entries = Input(path, EXAMPLES / "questions.json", column).entries()
-        return [f"{e.line}: {e.request}" if isinstance(e.request, KevError) else e.request.state for e in entries]
+        rows = Table(path, questions=EXAMPLES / "questions.json", columns=column and [column]).records()
+        return [f"{row.line}: {row.error}" if isinstance(row, BadRow) else row.request.state for row in rows]
 
     return read
 
@@ -40,13 +40,13 @@ def states(tmp_path):
 @pytest.mark.parametrize("form", FORMS)
 def test_files_as_people_save_them(states, form):
     assert states(FORMS[form], "text") == TEXTS
-    rows = zip("123", TEXTS, ["a", "", "c"], strict=True)
-    assert states(FORMS[form]) == [{"id": number, "text": text, "note": note} for number, text, note in rows]
+    rows = zip(TEXTS, ["a", "", "c"], strict=True)
+    assert states(FORMS[form]) == [{"text": text, "note": note} for text, note in rows]
 
 
 def test_one_column(states):
     assert states("Export\ntext\nLate; again\nA; b\n", "text") == ["Late; again", "A; b"]
-    assert states("text\nLate; again\nBroken\n") == [{"text": "Late; again"}, {"text": "Broken"}]
+    assert states("text\nLate; again\nBroken\n") == ["Late; again", "Broken"]
 
 
 def test_the_column_may_be_in_another_case_and_the_first_unnamed(states):
@@ -55,7 +55,7 @@ def test_the_column_may_be_in_another_case_and_the_first_unnamed(states):
 
 
 def test_a_column_settles_which_line_is_the_header(states):
-    text = "Exported,Monday\n" + CLEAN
+    text = "Exported,Monday\n" + CLEAN.replace("id,", "number,")
     assert states(text, "text") == TEXTS
     with pytest.raises(KevError, match="cannot tell whether line 2 is the header"):
         states(text)
@@ -70,7 +70,7 @@ def test_a_column_settles_which_line_is_the_header(states):
         ("text\nLate, again\nSlow, too\n", None, "cannot tell whether line 2"),
         ("Export\n\ntext\nLate\n", None, "cannot tell whether line 1"),
         (CLEAN.encode("utf-16"), None, "not UTF-8"),
-        ("", None, "no header"),
+        ("", None, "is empty"),
     ],
 )
 def test_unclear_files_are_refused(states, text, column, cause):
@@ -79,11 +79,11 @@ def test_unclear_files_are_refused(states, text, column, cause):
 
 
 def test_a_bad_row_costs_only_itself(states):
-    text = b'id,text\n1,"open\n2,fine\n3,a,b\n4,caf\xe9\n5,\nid,text\n6,"last"\n7,' + b"x" * 200_000
-    expected = ["2: A quote is not", "fine", "4: 3 cells", "5: The text is not UTF-8", "6: The column", "7: The row"]
+    text = b'id,text\n1,"open\n2,fine\n3,a,b\n\n5,\nid,text\n6,"last"\n7,' + b"x" * 200_000
+    expected = ["2: A quote is not", "fine", "4: 3 cells", "6: The column", "7: The row"]
     found = states(text, "text")
     assert [state[: len(start)] for state, start in zip(found, expected, strict=False)] == expected
-    assert found[6:] == ["last", "x" * 200_000]
+    assert found[5:] == ["last", "x" * 200_000]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\n=1", "＝1", '"=1', "\rx"])

@@ -1,0 +1,105 @@
+"""A batch's output: one record for each input row, which starts with that row's line number."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from kev_mlx.errors import KevError
+from kev_mlx.protocol.render import RenderedQuestion
+from kev_mlx.records.record import Record
+from kev_mlx.records.table import BadRow, Table
+from kev_mlx.records.writing import distinct_names
+
+MOST_SHEET_QUESTIONS = 1000
+FIELDS = {
+    "noul": ("answer", "probability", "noul"),
+    "choice": ("answer", "probability", "confidence"),
+    "score": ("answer", "probability", "confidence", "score"),
+}
+DECISION_FIELDS = ("decision", "runner_up", "runner_up_probability")
+Outcome = dict[str, Any] | KevError  # a response, or why there is none
+ThresholdOf = Callable[[str, RenderedQuestion], float | None]  # None: always review
+
+
+class JsonLayout:
+    def __init__(self, table: Table, threshold_of: ThresholdOf | None) -> None:
+        self._flat, self._threshold_of = table.flat, threshold_of
+
+    def encode(self, row: Record | BadRow, outcome: Outcome) -> bytes:
+        record: dict[str, Any] = {"line": row.line} | ({"row": row.cells} if self._flat else row.cells)
+        if isinstance(row, Record):
+            own = {"id": row.id} if self._flat and row.has_own_id else {}
+            record |= own | {"digest": row.digest}
+        record |= {"error": str(outcome)} if isinstance(outcome, KevError) else outcome
+        if self._threshold_of and "answers" in record and isinstance(row, Record):
+            flat = _flat_answers(row, record["answers"], self._threshold_of)
+            record["answers"] = {
+                name: record["answers"][name] | {field: answer[field] for field in DECISION_FIELDS}
+                for name, answer in flat.items()
+            }
+        return json.dumps(record, default=str).encode() + b"\n"
+
+
+class SheetLayout:
+    def __init__(self, table: Table, threshold_of: ThresholdOf | None = None, *, staged: bool = False) -> None:
+        extra = (*DECISION_FIELDS * bool(threshold_of), *("stage",) * staged)
+        self._echoed, self._threshold_of = table.columns if table.flat else ["id"], threshold_of
+        self.fields = [(name, field) for name, own in _fields(table).items() for field in (*own, *extra)]
+        ours = [*(f"{name}.{field}" for name, field in self.fields), "error"]
+        self.header = ["line", *distinct_names(self._echoed, ["line", *ours]), *ours]
+
+    def cells(self, row: Record | BadRow, outcome: Outcome) -> list[Any]:
+        answers = {}
+        if isinstance(row, Record) and not isinstance(outcome, KevError):
+            answers = _flat_answers(row, outcome["answers"], self._threshold_of)
+        return [
+            row.line,
+            *(None if (cell := row.cells.get(name)) is None else _as_text(cell) for name in self._echoed),
+            *(answers.get(name, {}).get(field) for name, field in self.fields),
+            str(outcome) if isinstance(outcome, KevError) else None,
+        ]
+
+
+def top_options(answer: dict[str, Any]) -> list[tuple[str, float]]:
+    """Options and probabilities, most likely first. A choice was made before rounding, so it settles a tie."""
+    if "probabilities" in answer and "noul" not in answer:
+        probabilities = answer["probabilities"]
+    else:
+        probabilities = {"false": round(1 - answer["noul"], 12), "true": answer["noul"]}
+    return sorted(probabilities.items(), key=lambda option: (-option[1], option[0] != answer.get("choice")))
+
+
+def _flat_answers(
+    record: Record, answers: dict[str, Any], threshold_of: ThresholdOf | None
+) -> dict[str, dict[str, Any]]:
+    flat = {}
+    for name, question in record.questions.items():
+        answer = answers[name] | {"stage": answers[name].get("x_stage")}
+        if "probability" not in answer:  # else it came from a CSV output of format 1, which kept no runner-up
+            ranked = [*top_options(answer), (None, None)]
+            answer["answer"], answer["probability"] = ranked[0]
+            answer["runner_up"], answer["runner_up_probability"] = ranked[1]
+        if threshold_of:
+            threshold = threshold_of(name, question)
+            answer["decision"] = (
+                "automatic" if threshold is not None and answer["probability"] >= threshold else "review"
+            )
+        flat[name] = answer
+    return flat
+
+
+def _as_text(cell: Any) -> Any:
+    """A workbook would round a long numeric id."""
+    return str(cell) if isinstance(cell, int) else cell
+
+
+def _fields(table: Table) -> dict[str, dict[str, None]]:
+    """Those of every question in the input, in the order of first use."""
+    asked = (record.questions for record in table.records() if isinstance(record, Record))
+    fields: dict[str, dict[str, None]] = {}
+    for questions in [table.questions] if table.questions else asked:
+        for name, question in questions.items():
+            fields.setdefault(name, {}).update(dict.fromkeys(FIELDS[question.type]))
+        if len(fields) > MOST_SHEET_QUESTIONS:
+            raise KevError(f"Over {MOST_SHEET_QUESTIONS:,} different questions are too many for a sheet. Write .jsonl.")
+    return fields

@@ -1,0 +1,170 @@
+"""Read, answer and write, as a stream."""
+
+import codecs
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from itertools import starmap
+from pathlib import Path
+from typing import Any, Unpack
+
+from kev_convert.console import progress, say
+from kev_mlx.batch.formats import JsonLayout, Outcome, SheetLayout, ThresholdOf
+from kev_mlx.batch.job import Job, request_key
+from kev_mlx.batch.journal import Journal
+from kev_mlx.clients import Options, split_options
+from kev_mlx.clients.client import Client
+from kev_mlx.clients.opening import open_client
+from kev_mlx.errors import KevError
+from kev_mlx.protocol.request import Request
+from kev_mlx.records import Data
+from kev_mlx.records.files import at_line
+from kev_mlx.records.record import Record
+from kev_mlx.records.table import BadRow, Table
+from kev_mlx.records.writing import SHEET_FORMATS, CsvEncoder, encode_workbook, require_workbook_fits
+
+MOST_WAITING_ROWS = 4096
+PIECE_BYTES = 2048  # less than any workbook, so that an edited one is never taken for a torn one
+Answered = tuple[Record | BadRow, Outcome]
+
+
+@dataclass
+class BatchResult:
+    identity: dict[str, Any]  # of the model
+    rows: int
+    answered: int = 0
+    failed: int = 0
+    resumed: int = 0  # of the answered, how many kept the answers of an earlier run
+    seconds: float = 0.0
+
+
+def answer_file(
+    data: Data,
+    out: str | Path | None = None,
+    *,
+    format: str | None = None,
+    thresholds: str | Path | None = None,
+    **options: Unpack[Options],
+) -> BatchResult:
+    """Answer every row into `out`, or onto standard output. Rows that an earlier run into `out` answered are kept."""
+    reading, asking = split_options(options)
+    out = None if out is None or str(out) == "-" else Path(out)
+    format = _format(out, format)
+    table = Table(data, **reading)
+    job = Job(table, out) if out else None
+    table.check()
+    if not (rows := table.count()):
+        raise KevError(f"{table.name} has no rows to answer.")
+    if format == "xlsx":
+        require_workbook_fits(rows)
+    with open_client(**asking) as client:
+        result, began, threshold_of = BatchResult({}, rows), time.perf_counter(), _thresholds(thresholds, table, client)
+        with job.open(client) if job else nullcontext():
+            answered = _answer(table, client, job.journal if job else None, result)
+            with closing(answered):
+                pieces = _encode(answered, table, format, threshold_of, staged=bool(client.stages), to_file=bool(job))
+                for piece in pieces:
+                    job.write(piece) if job else _print(piece)
+        result.identity, result.seconds = client.identity(), time.perf_counter() - began
+    return result
+
+
+def _format(out: Path | None, given: str | None) -> str:
+    suffix = out.suffix.lower()[1:].replace("ndjson", "jsonl") if out else given or "jsonl"
+    if given and given != suffix:
+        raise KevError("--format is for standard output. A file's format comes from its name.")
+    if suffix not in ("jsonl", *SHEET_FORMATS) or (suffix == "xlsx" and not out):
+        raise KevError("--out must end in .jsonl, .csv, .tsv or .xlsx." if out else "--format is jsonl, csv or tsv.")
+    return suffix
+
+
+def _thresholds(path: str | Path | None, table: Table, client: Client) -> ThresholdOf | None:
+    return None
+
+
+def _answer(table: Table, client: Client, journal: Journal | None, result: BatchResult) -> Generator[Answered]:
+    """Each row with its outcome, counted."""
+
+    def known(row: Record | BadRow) -> Outcome | None:
+        if isinstance(row, BadRow):
+            return row.error
+        found = journal.find(request_key(client, row)) if journal else None
+        result.resumed += found is not None
+        return found
+
+    with progress(f"Answering {result.rows:,} rows", result.rows) as advance:
+        for row, outcome, is_new in _in_order(table.records(), known, client):
+            if isinstance(outcome, KevError):
+                result.failed += 1
+                say(at_line(table.name, row.line, outcome))
+            else:
+                result.answered += 1
+                if journal and is_new and isinstance(row, Record):
+                    journal.add(request_key(client, row), outcome)
+            yield row, outcome
+            advance(1)
+
+
+def _in_order(
+    rows: Iterator[Record | BadRow], known: Callable[[Record | BadRow], Outcome | None], client: Client
+) -> Iterator[tuple[Record | BadRow, Outcome, bool]]:
+    """Only rows with no known outcome go to the client. The others wait their turn, a bounded number at a time."""
+    waiting: deque[tuple[Record | BadRow, Outcome | None]] = deque()
+    more = True
+
+    def unknown() -> Iterator[Request]:
+        nonlocal more
+        for row in rows:
+            waiting.append((row, outcome := known(row)))
+            if outcome is None and isinstance(row, Record):
+                yield row.request
+            elif len(waiting) >= MOST_WAITING_ROWS:
+                return
+        more = False
+
+    def take_known() -> Iterator[tuple[Record | BadRow, Outcome, bool]]:
+        while waiting and (outcome := waiting[0][1]) is not None:
+            yield waiting.popleft()[0], outcome, False
+
+    while more:
+        with closing(client.answer(unknown())) as replies:
+            for reply in replies:
+                yield from take_known()
+                yield waiting.popleft()[0], reply if isinstance(reply, KevError) else _kept(reply.response), True
+                yield from take_known()
+        yield from take_known()
+
+
+def _kept(response: dict[str, Any]) -> dict[str, Any]:
+    return {key: response[key] for key in ("answers", "usage", "truncated") if key in response}
+
+
+def _encode(
+    answered: Iterator[Answered],
+    table: Table,
+    format: str,
+    threshold_of: ThresholdOf | None,
+    *,
+    staged: bool,
+    to_file: bool,
+) -> Iterator[bytes]:
+    """The output in pieces: a record each, or blocks of a workbook once every row is answered."""
+    if format == "jsonl":
+        yield from starmap(JsonLayout(table, threshold_of).encode, answered)
+        return
+    layout = SheetLayout(table, threshold_of, staged=staged)
+    if format == "xlsx":
+        content = encode_workbook(layout.header, starmap(layout.cells, answered))
+        yield from (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
+        return
+    encoder = CsvEncoder(format, table.delimiter)
+    yield codecs.BOM_UTF8 * to_file + encoder.encode(layout.header)  # without the mark, Excel does not assume UTF-8
+    yield from map(encoder.encode, starmap(layout.cells, answered))
+
+
+def _print(piece: bytes) -> None:
+    sys.stdout.buffer.write(piece)
+    sys.stdout.buffer.flush()

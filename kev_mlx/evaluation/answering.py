@@ -1,0 +1,57 @@
+"""Scored questions from a client's replies, or from responses that were logged."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from kev_convert.console import progress
+from kev_mlx.clients.client import Client, Reply, is_probability, probabilities_in
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.scored import ScoredQuestion, score_logits, score_probabilities
+from kev_mlx.records.files import at_line, refuse_lines
+from kev_mlx.records.record import Record
+
+
+def answer_records(
+    client: Client, path: object, records: Sequence[Record], activity: str = "Answering"
+) -> list[ScoredQuestion]:
+    """A row for every question. A record that cannot be answered is an error, before any runs if it can be seen."""
+    prepared, refused = [], []
+    for record in records:
+        try:
+            prepared.append(client.prepare(record.request))
+        except KevError as error:
+            refused.append((record.line, error))
+    if refused:
+        refuse_lines(path, refused)
+    rows = []
+    replies = client.answer(prepared)
+    with closing(replies), progress(f"{activity} {len(records):,} records", len(records)) as advance:
+        for record, reply in zip(records, replies, strict=True):
+            if isinstance(reply, KevError):
+                raise KevError(at_line(path, record.line, reply))
+            rows += rows_from_reply(record, reply, client.temperature)
+            advance(1)
+    return rows
+
+
+def rows_from_reply(record: Record, reply: Reply, temperature: float = 1.0) -> list[ScoredQuestion]:
+    if reply.logits is None:
+        rows = score_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
+    else:
+        rows = score_logits(record, reply.logits, temperature)
+    given = (reply.response["answers"][row.question].get("confidence") for row in rows)
+    return [replace(row, api_confidence=c) if is_probability(c) else row for row, c in zip(rows, given, strict=True)]
+
+
+def logged_rows(path: object, records: Sequence[Record], responses: Sequence[Any]) -> list[ScoredQuestion]:
+    rows, errors = [], []
+    for record, response in zip(records, responses, strict=True):
+        try:
+            rows += rows_from_reply(record, Reply(response))
+        except KevError as error:
+            errors.append((record.line, error))
+    if errors:
+        refuse_lines(path, errors)
+    return rows

@@ -1,0 +1,199 @@
+"""The one reader: rows of any format become records, one at a time."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Unpack
+
+from kev_convert.console import say
+from kev_mlx.errors import KevError
+from kev_mlx.protocol.render import render_questions
+from kev_mlx.protocol.request import Request
+from kev_mlx.records import Data, ReadOptions
+from kev_mlx.records.files import Source, excerpt, loosely, read_object
+from kev_mlx.records.labels import Label, is_blank, option_index
+from kev_mlx.records.record import Record, new_record, own_id, request_labels
+from kev_mlx.records.rows import Objects, cell_value
+from kev_mlx.records.sheet import Names, Sheet, open_csv, open_workbook
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, then .xls
+REQUEST_KEYS = {"state", "model", "questions", "request", "response", "answers", "_meta"}
+LabelUse = Literal["ignored", "optional", "required"]
+
+
+class BadRow(NamedTuple):
+    line: int
+    error: KevError
+    cells: dict[str, Any]
+
+
+class EmptyRowError(KevError):
+    """The state's columns are all blank."""
+
+
+class Table:
+    """Rows are whole requests, or else are flat and get their questions from the options."""
+
+    def __init__(self, data: Data, **options: Unpack[ReadOptions]) -> None:
+        if unknown := options.keys() - ReadOptions.__optional_keys__:
+            raise TypeError(f"Unknown keyword {min(unknown)!r}")
+        questions, columns, labels = options.get("questions"), options.get("columns"), options.get("labels") or {}
+        columns, id_column = [columns] if isinstance(columns, str) else columns or [], options.get("id_column")
+        self.source = Source(data, options.get("encoding")) if isinstance(data, str | Path) else None
+        self.name = self.source.name if self.source else "the rows"
+        self.path = self.source.path if self.source else None
+        self.template = None if questions is None else read_questions(questions)
+        self.questions = render_questions(self.template.questions) if self.template else {}
+
+        given = [*columns, *labels.values(), *([id_column] if id_column else [])]
+        names = Names({*map(loosely, given)}, {"id", *map(loosely, self.questions)})
+        self._rows = _open(self.source, options.get("sheet"), names) if self.source else Objects.of(data)  # type: ignore[arg-type]
+        self.sheet = self._rows if isinstance(self._rows, Sheet) else None
+        self.delimiter = self.sheet.delimiter if self.sheet else None
+        if not self.questions and (self.sheet or given):
+            raise KevError(f"Rows with columns need --questions FILE: what to ask about each row of {self.name}.")
+        if stray := labels.keys() - self.questions.keys():
+            raise KevError(f"--label names the question {min(stray)!r}, but there is only: {_listed(self.questions)}")
+
+        self.columns = list(self._rows.keys()) if self.questions else []
+        self.id_column = self._find(id_column or "id", required=bool(id_column))
+        found = {name: self._find(labels.get(name, name), required=name in labels) for name in self.questions}
+        self.label_columns = {name: column for name, column in found.items() if column}
+        chosen = list(dict.fromkeys(self._find(column, required=True) or "" for column in columns))
+        # Objects that have a `state` are requests without their questions, and their other keys are not columns.
+        self.flat = bool(self.sheet or chosen or (self.questions and not {"state", "request"} & {*self.columns}))
+        self.state_columns = chosen or self._unclaimed_columns()
+        self._chosen, self.whole_rows = bool(chosen), False
+
+    def check(self) -> None:
+        """Refuse rows whose state is in doubt, and say how the others will be read."""
+        if not self.flat and (others := [name for name in self.state_columns if name not in REQUEST_KEYS]):
+            raise KevError(
+                f"The rows of {self.name} have a `state` and also: {_listed(others)}. Name what the model is to read "
+                "with --column, such as --column state."
+            )
+        if self.flat and self.columns and not self.state_columns:
+            raise KevError(f"{self.name} has only ids and labels: {_listed(self.columns)}. Name the text's --column.")
+        if self.flat and self.columns:
+            titled = f", under the header on line {self.sheet.header.line}" if self.sheet and self.sheet.titled else ""
+            plural = "s" * (len(self.state_columns) > 1)
+            say(f"Reading the column{plural} {_listed(self.state_columns)} of {self.name}{titled}.")
+
+    def read_whole_rows(self) -> None:
+        """Take all of a sheet's columns as the state, even one alone, and of an object only its `state`."""
+        if not self._chosen:
+            self.whole_rows, self.state_columns = True, self.columns if self.sheet else []
+
+    def count(self) -> int:
+        """Reads the whole input, so that text in another encoding is refused before any work."""
+        return sum(1 for _ in self._rows.rows())
+
+    def records(self, labels: LabelUse = "ignored") -> Iterator[Record | BadRow]:
+        for index, (line, values) in enumerate(self._rows.rows()):
+            if isinstance(values, KevError):
+                yield BadRow(line, values, {})
+                continue
+            if self.flat:
+                cells = {name: cell_value(values.get(name)) for name in self.columns}
+            else:
+                cells = {} if (name := own_id(values)) is None else {"id": name}
+            try:
+                yield self._record(values, cells, index, line, labels)
+            except KevError as error:
+                yield BadRow(line, error, cells)
+
+    def _record(self, data: Mapping[str, Any], cells: dict[str, Any], index: int, line: int, use: LabelUse) -> Record:
+        if not self.flat and isinstance(data.get("request"), dict):  # a log of requests and their responses
+            data = {**data, **data["request"]}
+        if self.template is None:
+            if "state" not in data and "questions" not in data:
+                raise KevError("Not a request with a state and questions. Rows with columns need --questions FILE")
+            questions = render_questions((request := Request.parse(data)).questions)
+            labels = {} if use == "ignored" else request_labels(data, questions, required=use == "required")
+            return new_record(data, index, line, request, questions, labels, own_id(data), cells)
+        if not self.sheet and isinstance(data.get("questions"), dict):
+            raise KevError("The line has questions of its own, and --questions gives others")
+        if self.flat:
+            request = self.template.model_copy(update={"state": self._state(cells)})
+        else:
+            request = Request.parse({**data, "questions": self.template.questions})
+        labels = {} if use == "ignored" else self._labels(data)
+        name = cell_value(data.get(self.id_column)) if self.id_column else own_id(data)
+        extras = {"_meta": data.get("_meta")} if self.flat else data
+        name = name.strip() if isinstance(name, str) else name
+        return new_record({} if self.sheet else extras, index, line, request, self.questions, labels, name, cells)
+
+    def _state(self, cells: dict[str, Any]) -> Any:
+        state = {name: cell.strip() if isinstance(cell := cells[name], str) else cell for name in self.state_columns}
+        if not any(state.values()):
+            several = len(state) > 1
+            raise EmptyRowError("The state's columns are empty" if several else f"The column {min(state)!r} is empty")
+        if len(state) == 1 and not self.whole_rows:
+            return state[self.state_columns[0]]
+        return {name: cell for name, cell in state.items() if cell or not name.startswith("column ")}
+
+    def _labels(self, data: Mapping[str, Any]) -> dict[str, Label]:
+        labels = {}
+        for name, column in self.label_columns.items():
+            if not is_blank(value := cell_value(data.get(column))):
+                index = option_index(f"column {column}", question := self.questions[name], value, in_column=True)
+                labels[name] = Label(index, None, f"custom_{question.type}")
+        return labels
+
+    def _find(self, column: str, *, required: bool) -> str | None:
+        """The table's own spelling of a column's name."""
+        headings = [heading.strip() for heading in self.sheet.header.values] if self.sheet else self.columns
+        matches = [name for name in headings if name == column]
+        matches = matches or [name for name in headings if loosely(name) == loosely(column)]
+        if len(matches) > 1:
+            raise KevError(f"{self._header} has the column {column!r} twice. Rename one.")
+        if not matches and column not in self.columns and required:
+            raise KevError(f"{self._header} has no column {column!r}, only: {_listed(self.columns)}")
+        return matches[0] if matches else column if column in self.columns else None
+
+    @property
+    def _header(self) -> str:
+        return f"{self.name}, line {self.sheet.header.line}: The header" if self.sheet else self.name
+
+    def _unclaimed_columns(self) -> list[str]:
+        """All but the id and whatever would give an answer away: a label, or a column that `batch` wrote."""
+        claimed, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(loosely, self.questions)}
+        return [
+            name
+            for name in self.columns
+            if name not in claimed and not asked & {loosely(name), loosely(name).rpartition(".")[0]}
+        ]
+
+
+def read_questions(given: str | Path | Mapping[str, Any]) -> Request:
+    """A request's `questions`, or a whole request, as a request with no state."""
+    data = given if isinstance(given, Mapping) else read_object(given)
+    inner = data.get("questions")
+    wrapped = isinstance(inner, Mapping) and not isinstance(inner.get("type"), str)
+    try:
+        request = Request.parse({"state": "", "questions": inner if wrapped else data})
+        render_questions(request.questions)
+    except KevError as error:
+        if isinstance(given, Mapping):
+            raise
+        raise KevError(f"{given}: {error}") from None
+    return request
+
+
+def _open(source: Source, tab: str | None, names: Names) -> Sheet | Objects:
+    """The name's suffix gives the format. Without a known one, the first characters do."""
+    with source.path.open("rb") as file:
+        if file.read(4) in WORKBOOK_STARTS or source.suffix == ".xlsx":
+            return open_workbook(source, tab, names)
+    if tab is not None:
+        raise KevError(f"--sheet is for a workbook, and {source.name} is not one.")
+    start = next((text.lstrip()[0] for text in source.lines() if text.strip()), None)
+    if start is None:
+        raise KevError(f"{source.name} is empty.")
+    if source.suffix in (".csv", ".tsv") or (source.suffix not in JSON_SUFFIXES and start not in "[{"):
+        return open_csv(source, names)
+    return Objects.of(source.json()) if start == "[" else Objects.from_lines(source)
+
+
+def _listed(names: Any) -> str:
+    return excerpt(", ".join(names), 300)
