@@ -1,6 +1,7 @@
 import os
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -11,7 +12,7 @@ import_module("kev_mlx")  # before MLX, for its BLAS
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-SHARED = os.environ.get("KEV_MLX_SHARED")
+SHARED, STAND_IN_BASE = os.environ.get("KEV_MLX_SHARED"), os.environ.get("KEV_MLX_TRAINED_BASE")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,7 +27,15 @@ def isolated_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder with `data/`, `trained/` and `configs/`: other people's files, which are not in this repository."""
+    """The folder with `data/`, `real/`, `trained/` and `configs/`: other people's files, not in this repository."""
     if not SHARED:
         pytest.skip("KEV_MLX_SHARED is not set")
     return Path(SHARED).resolve()
+
+
+@pytest.fixture(scope="session")
+def stand_in(shared):
+    """The checkpoint trained on SmolLM2-135M, and its base."""
+    if not STAND_IN_BASE:
+        pytest.skip("KEV_MLX_TRAINED_BASE is not set")
+    return SimpleNamespace(model=shared / "trained" / "checkpoint", base=Path(STAND_IN_BASE).resolve())

@@ -53,7 +53,7 @@ class StoredBackbone:
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
-        folder = origin.fetch(CONFIG, INDEX)
+        folder = origin.fetch(CONFIG)
         config = read_json(folder / CONFIG)
         if MANIFEST in origin.names() or config.get("quantization") or config.get("quantization_config"):
             raise CheckpointError(f"{folder} is already converted or quantized. The original weights are needed.")
@@ -98,7 +98,8 @@ def shard_names(origin: Origin) -> list[str]:
     else:
         names = {name for name in origin.names() if name.startswith("model") and name.endswith(".safetensors")}
     if not names:
-        raise CheckpointError(f"{origin.hub or origin.folder} has no model*.safetensors. Is it the whole model?")
+        origin.fetch("model.safetensors")  # raises if the cause is an unfinished download
+        raise CheckpointError(f"{origin} has no model*.safetensors. Is it the whole model?")
     return sorted(names)
 
 

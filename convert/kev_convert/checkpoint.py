@@ -1,6 +1,6 @@
 """A checkpoint in upstream's release layout: opened without merging, or written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from kev_convert.backbone import StoredBackbone, write_backbone
+from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
 from kev_convert.files import new_folder, write_json
 from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter, write_adapter
@@ -25,10 +26,12 @@ class Checkpoint:
     def __init__(self, origin: Origin, base: Path | None = None, lora_scale: float = 1.0) -> None:
         self.origin, self.base, self.lora_scale = origin, base, lora_scale
         head = read_release_head(origin)
+        if head.weights == "lora":
+            origin.fetch(ADAPTER_CONFIG)
         self.is_lora = ADAPTER_CONFIG in origin.names()
         if head.weights != ("lora" if self.is_lora else "full"):
             raise CheckpointError(
-                f"{HEAD} of {origin.hub or origin.folder} says weights = {head.weights!r}, but "
+                f"{HEAD} of {origin} says weights = {head.weights!r}, but "
                 f"{ADAPTER_CONFIG} is {'there' if self.is_lora else 'missing'}. Copy the checkpoint again, whole."
             )
         if not self.is_lora and lora_scale != 1:
@@ -45,8 +48,8 @@ class Checkpoint:
         return replace(adapter, scale=adapter.scale * self.lora_scale)
 
     def tokenizer(self) -> Tokenizer:
-        if TOKENIZER in self.origin.names():
-            tokenizer = read_tokenizer(self.origin.fetch(TOKENIZER))
+        if (self.origin.fetch(TOKENIZER) / TOKENIZER).exists():
+            tokenizer = read_tokenizer(self.origin.folder)
         else:
             base = self.backbone if self.is_lora else StoredBackbone(self._base_origin(self.head))
             tokenizer = base.tokenizer()
@@ -61,6 +64,20 @@ class Checkpoint:
         adapter, weight = self.adapter, self.backbone.read(name, rows)
         return adapter.merged(name, rows, weight) if adapter else weight
 
+    def require_unchanged(self) -> None:
+        """Call this after reading: it raises if the checkpoint or its base was written to meanwhile."""
+        self.origin.require_unchanged()
+        self.backbone.origin.require_unchanged()
+
+    def digests(self) -> tuple[str, str | None]:
+        """The SHA-256 of `head.pt`, and of the adapter if there is one."""
+        folder = self.origin.folder
+        return sha256(folder / HEAD), sha256(folder / ADAPTER_WEIGHTS) if self.adapter else None
+
+    def files(self) -> list[Path]:
+        """Those that a copy must be no more readable than."""
+        return [self.origin.folder, self.origin.folder / HEAD]
+
     def _base_origin(self, head: Head) -> Origin:
         if self.base is not None:
             return open_origin(self.base.expanduser().resolve())
@@ -74,12 +91,11 @@ class Checkpoint:
 
 
 def read_release_head(origin: Origin) -> Head:
-    if HEAD not in origin.names():
-        where = origin.hub or origin.folder
-        if MANIFEST in origin.names():
-            raise CheckpointError(f"{where} is a converted model. Name the checkpoint that it was converted from.")
-        raise CheckpointError(f"{where} is not a whole Kev model: it has neither {HEAD} nor {MANIFEST}.")
-    return read_head(origin.fetch(HEAD) / HEAD)
+    if MANIFEST in origin.names() and HEAD not in origin.names():
+        raise CheckpointError(f"{origin} is a converted model. Name the checkpoint that it was converted from.")
+    if not (path := origin.fetch(HEAD) / HEAD).exists():
+        raise CheckpointError(f"{origin} is not a whole Kev model: it has neither {HEAD} nor {MANIFEST}.")
+    return read_head(path)
 
 
 def open_checkpoint(model: str, *, base: Path | None = None) -> Checkpoint:
@@ -88,10 +104,18 @@ def open_checkpoint(model: str, *, base: Path | None = None) -> Checkpoint:
 
 
 def write_release(
-    out: Path, head: Head, tokenizer: Tokenizer, weights: Adapter | Weights, notes: Mapping[str, object] | None = None
+    out: Path,
+    head: Head,
+    tokenizer: Tokenizer,
+    weights: Adapter | Weights,
+    notes: Mapping[str, object] | None = None,
+    sources: Iterable[Path] = (),
 ) -> None:
-    """Write an adapter or full bf16 weights as upstream does. `notes` maps the names of more files to their JSON."""
-    with new_folder(out) as folder:
+    """Write an adapter or full bf16 weights as upstream does. `notes` maps the names of more files to their JSON.
+
+    The folder is no more readable than `sources`.
+    """
+    with new_folder(out, sources) as folder:
         if isinstance(weights, Adapter):
             write_adapter(folder, weights, head.base)
             head = replace(head, weights="lora", lora=weights.rank)

@@ -11,15 +11,13 @@ from kev_convert.backbone import shard_names
 from kev_convert.checkpoint import Checkpoint
 from kev_convert.console import progress
 from kev_convert.converted import HEAD_TENSORS, Converted, file_digests, mlx_lm_prefix
-from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
 from kev_convert.files import write_json
 from kev_convert.formats.adapter import ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG, geometry_config
-from kev_convert.formats.head import HEAD
 from kev_convert.formats.manifest import MANIFEST, Manifest, Provenance, write_manifest
 from kev_convert.formats.precision import GROUP_SIZE, Precision, narrowed
-from kev_convert.formats.tensors import INDEX, Array, Blocks, row_blocks, write_shards, write_tensors
+from kev_convert.formats.tensors import Array, Blocks, row_blocks, write_shards, write_tensors
 from kev_convert.formats.tokenizer import TOKENIZER, write_tokenizer
 from kev_convert.store.budget import default_dtype, disk_needed, require_disk
 from kev_convert.store.origin import Origin
@@ -28,7 +26,7 @@ Source = Checkpoint | Converted
 
 
 def fetch_converted(origin: Origin) -> Converted:
-    return Converted.open(origin.fetch(MANIFEST, CONFIG, INDEX, TOKENIZER, HEAD_TENSORS, *shard_names(origin)))
+    return Converted.open(origin.fetch(MANIFEST, CONFIG, TOKENIZER, HEAD_TENSORS, *shard_names(origin)))
 
 
 def choose_precision(source: Source | None, dtype: str | None, bits: int | None) -> Precision:
@@ -83,12 +81,13 @@ def write_converted(folder: Path, model: str, source: Source, precision: Precisi
         quantization = {"group_size": GROUP_SIZE, "bits": precision.bits, "mode": "affine"}
         config |= {"quantization": quantization, "quantization_config": quantization}
     write_json(folder / CONFIG, config)
+    source.require_unchanged()
     write_manifest(folder, replace(manifest, sha256=file_digests(folder)))
 
 
 def _describe(model: str, source: Checkpoint, precision: Precision) -> Manifest:
     head, adapter, hub, base_hub = source.head, source.adapter, source.origin.hub, source.backbone.origin.hub
-    fit = head.notes.get("temperature_fit")
+    fit, (head_sha256, adapter_sha256) = head.notes.get("temperature_fit"), source.digests()
     return Manifest(
         source=model,
         base=head.base,
@@ -103,8 +102,8 @@ def _describe(model: str, source: Checkpoint, precision: Precision) -> Manifest:
             repo=hub.repo if hub else None,
             commit=hub.revision if hub else None,
             base_commit=base_hub.revision if adapter and base_hub else None,
-            head_sha256=sha256(source.origin.folder / HEAD),
-            adapter_sha256=sha256(source.origin.folder / ADAPTER_WEIGHTS) if adapter else None,
+            head_sha256=head_sha256,
+            adapter_sha256=adapter_sha256,
             lora_scale=source.lora_scale,
             converter=f"kev-mlx {version('kev-mlx')}",
         ),

@@ -75,6 +75,20 @@ class Converted:
             json.dumps([self.digests, self.manifest.temperature], sort_keys=True).encode()
         ).hexdigest()
 
+    @cached_property
+    def lineage(self) -> str:
+        """Identifies the checkpoint and base that this came from, at any precision and calibration.
+
+        The norms stand for the backbone: they are stored exactly at every precision, and training moves them.
+        """
+        provenance = self.manifest.provenance
+        digest = hashlib.sha256(json.dumps([provenance.adapter_sha256, provenance.lora_scale]).encode())
+        for name in ("q.weight", "q.bias", "k.weight", "k.bias"):
+            digest.update(self.head_tensors[name].tobytes())
+        for name in sorted(name for name in self.stored if name.endswith("norm.weight")):
+            digest.update(self.read(name).tobytes())
+        return digest.hexdigest()
+
     def require_unchanged(self) -> None:
         """Call this after reading from the folder: it raises unless all that was read is of this one model."""
         try:
@@ -83,6 +97,10 @@ class Converted:
             unchanged = False
         if not unchanged:
             raise ModelChangedError(f"{self.folder} changed while it was being read. Try again when it is whole.")
+
+    def files(self) -> list[Path]:
+        """Those that a copy must be no more readable than."""
+        return [self.folder, self.folder / HEAD_TENSORS]
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.folder)

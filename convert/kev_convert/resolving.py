@@ -13,11 +13,13 @@ from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
 from kev_convert.files import clear_abandoned, new_folder, require_vacant
 from kev_convert.formats.config import CONFIG, load_geometry
+from kev_convert.formats.head import HEAD, read_head
 from kev_convert.formats.manifest import MANIFEST, read_manifest
 from kev_convert.formats.precision import Precision
 from kev_convert.store.budget import require_disk, require_memory
 from kev_convert.store.cache import PUBLISHED, CacheEntry, CacheKey, clear_interrupted, locked, read_entry, write_record
 from kev_convert.store.origin import Origin, locate, open_origin, stamp
+from kev_convert.store.releases import release_name
 
 
 def resolve(model: str, *, base: Path | None = None, dtype: str | None = None, bits: int | None = None) -> Converted:
@@ -62,7 +64,7 @@ def convert(
     if check_memory:
         require_memory(model, source.geometry, precision)
     require_space(model, source, precision, out)
-    with new_folder(out) as folder:
+    with new_folder(out, source.files()) as folder:
         write_converted(folder, model, source, precision)
     converted = Converted.open(out)
     _warn_if_rounded(converted)
@@ -124,10 +126,27 @@ def _cached(folder: Path) -> Converted | None:
     entry = read_entry(folder)
     if entry is None or not entry.is_current:
         return None
+    clear_abandoned(folder.parent)
     try:
-        return Converted.open(folder)
+        converted = Converted.open(folder)
     except CheckpointError as error:
         raise CheckpointError(f"{error} Or run `kev-mlx models --refresh {entry.model}`.") from None
+    if not converted.manifest.sha256:
+        _check_source_head(entry, converted.manifest.provenance.commit)
+    return converted
+
+
+def _check_source_head(entry: CacheEntry, commit: str | None) -> None:
+    """kev-mlx 0.1.0 converted heads whose method it could not follow. Refuse those, if the head is still here."""
+    folder = entry.key.location
+    if not isinstance(folder, Path):
+        if release_name(folder.repo) or not commit:
+            return
+        from kev_convert.store.hub import cached_folder
+
+        folder = cached_folder(folder.repo, commit)
+    if (folder / HEAD).exists():
+        read_head(folder / HEAD)
 
 
 def _open(key: CacheKey, origin: Origin) -> Source:
@@ -171,7 +190,7 @@ def _store(model: str, key: CacheKey, source: Source, precision: Precision, entr
         stamps = {} if entry.name == PUBLISHED else {str(source.folder): stamp(source.folder)}
     clear_interrupted()
     require_space(model, source, precision, entry)
-    with new_folder(entry, replace=True) as folder:
+    with new_folder(entry, source.files(), replace=True) as folder:
         write_converted(folder, model, source, precision)
         write_record(folder, model, key, stamps)
     return Converted.open(entry)

@@ -48,7 +48,7 @@ def save_with_temperature(
             return
     converted = resolve(model, base=base, dtype=dtype, bits=bits)
     manifest = replace(converted.manifest, temperature=temperature, temperature_fit=fit, check=None)
-    with new_folder(out) as folder:
+    with new_folder(out, converted.files()) as folder:
         write_converted(folder, model, replace(converted, manifest=manifest), manifest.precision)
 
 
@@ -66,7 +66,8 @@ def _copy_release(origin: Origin, out: Path, temperature: float, fit: dict[str, 
     head = read_release_head(origin)
     names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if ADAPTER_CONFIG in origin.names() else [CONFIG, *shard_names(origin)]
     names += origin.names() & {TOKENIZER, TOKENIZER_CONFIG, INDEX, "training_config.json", "training_metrics.json"}
-    with new_folder(out) as folder:
+    with new_folder(out, [origin.folder, origin.folder / HEAD]) as folder:
         for name in names:
             shutil.copyfile(require(origin.fetch(name) / name), folder / name)
         write_head(folder / HEAD, replace(head, temperature=temperature, notes=head.notes | {"temperature_fit": fit}))
+        origin.require_unchanged()

@@ -56,7 +56,10 @@ def measure(
             actual = result(mx.float32)
         return _probabilities(converted, tree, _reference_readouts(source, tree, run_and_drop)), actual
 
-    return compare(*on_mlx_thread(both), reference)
+    expected, actual = on_mlx_thread(both)
+    converted.require_unchanged()
+    source.require_unchanged()
+    return compare(expected, actual, reference)
 
 
 def compare(expected: Sequence[Doubles], actual: Sequence[Doubles], reference: str = "float32") -> Check:
@@ -70,7 +73,8 @@ def compare(expected: Sequence[Doubles], actual: Sequence[Doubles], reference: s
 
 def _reference_type(converted: Converted, source: Checkpoint | Converted) -> str:
     if isinstance(source, Checkpoint):
-        if any(not np.array_equal(source.head.tensors[name], ours) for name, ours in converted.head_tensors.items()):
+        made_from = converted.manifest.provenance
+        if source.digests() != (made_from.head_sha256, made_from.adapter_sha256):
             name = converted.manifest.source
             raise KevError(f"{name} has changed since it was converted. Run `kev-mlx models --refresh {name}`.")
         return "float32"

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,15 @@ def edit_tensors(path, change):
     tensors = {name: tensor.read() for name, tensor in open_tensors([path]).items()}
     change(tensors)
     write_tensors(path, tensors)
+
+
+def zero_some(path):
+    """In place, with the same size and modification time."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(before.st_size // 8))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def same_tensors(first, second):

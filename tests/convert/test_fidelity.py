@@ -1,4 +1,3 @@
-import os
 import shutil
 from dataclasses import asdict
 
@@ -16,7 +15,6 @@ from kev_mlx.evaluation import fidelity
 from tests.convert.measure import stand_in_change
 from tests.convert.support import Copy
 
-TRAINED_BASE = os.environ.get("KEV_MLX_TRAINED_BASE")
 SHIPPED = fidelity.shipped_requests()
 
 
@@ -109,9 +107,8 @@ def test_models_lists_refreshes_and_removes(lora, full, home):
         command("models", "--remove", "4b")
 
 
-@pytest.mark.skipif(not TRAINED_BASE, reason="KEV_MLX_TRAINED_BASE is not set")
-def test_fp16_is_close_to_fp32_on_trained_weights(shared):
-    check = stand_in_change(shared, TRAINED_BASE, Precision("float16"))
+def test_fp16_is_close_to_fp32_on_trained_weights(shared, stand_in):
+    check = stand_in_change(shared, stand_in.base, Precision("float16"))
     assert check.questions >= 200
     assert check.worst <= 0.01
     assert check.mean <= 0.0006

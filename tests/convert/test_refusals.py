@@ -125,6 +125,12 @@ def test_weights_that_the_type_cannot_hold(value, words, lora):
         ({"weights": "full"}, "weights = 'full'"),
         ({"option_isolation": True}, "option_isolation"),
         ({"special_embeddings": True}, "special_embeddings"),
+        ({"lora_placement": "question"}, "lora_placement = 'question'"),
+        ({"lora_placement": "question", "bookkeeping": ["lora_placement"]}, "lora_placement = 'question'"),
+        ({"query_readout": "mean"}, "query_readout = 'mean'"),
+        ({"option_readout": "mean"}, "option_readout = 'mean'"),
+        ({"router": {"experts": 4}}, "router = "),
+        ({"soft_prompt": np.zeros((2, 4), np.float32)}, "soft_prompt = "),
     ],
 )
 def test_a_head_that_cannot_be_served(entries, words, lora):

@@ -7,6 +7,7 @@ import pytest
 
 import kev_convert
 from kev_convert import ArrayWeights, CheckpointError, save_with_temperature, write_release
+from kev_convert.digests import sha256
 from tests.convert.support import Copy, same_tensors
 from tests.support.golden import CHECKPOINTS
 
@@ -80,3 +81,18 @@ def test_a_folders_release_date_is_its_heads_or_else_its_newest_files(lora):
     assert lora.open().origin.release_date() == "2023-11-14"
     os.utime(lora.folder / "head.pt", (0, 1_600_000_000))
     assert lora.resolve().manifest.release_date == "2020-09-13"
+
+
+def test_a_head_keeps_entries_that_are_our_method_switched_off_or_bookkeeping(lora, tmp_path):
+    expected = lora.resolve()
+    entries = {"lora_placement": "full", "query_readout": "decide", "option_readout": "close", "multimodal": False}
+    entries |= {"head_residual_dim": 0, "interpolation": {"alpha": 0.85}, "wandb": "run-7", "bookkeeping": ["wandb"]}
+    lora.edit_head(**entries)
+    assert lora.resolve().fingerprint == expected.fingerprint
+    assert entries.items() <= rewritten(lora, tmp_path / "out").open().head.notes.items()
+
+
+def test_a_released_head_and_copies_of_it_load_whatever_it_notes(lora, tmp_path, monkeypatch):
+    lora.edit_head(unheard_of="yes")
+    monkeypatch.setattr("kev_convert.formats.head._RELEASED_SHA256", {sha256(lora.folder / "head.pt")})
+    assert rewritten(lora, tmp_path / "out").open().head.notes["unheard_of"] == "yes"

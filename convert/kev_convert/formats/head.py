@@ -1,6 +1,7 @@
 """`head.pt`: the pointer head, and what a release says about itself."""
 
 import math
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
 from kev_convert.formats.tensors import Array
 from kev_convert.formats.torch_file import read_torch_file, write_torch_file
@@ -23,7 +25,20 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     "weights": str,
     "weights_dtype": str,
 }
-_UNSUPPORTED = ("option_isolation", "special_embeddings")
+# Any other entry that is switched on is refused, so that a method which upstream or a fork adds is never ignored.
+_BOOKKEEPING = {
+    *("args", "holdout", "suite_sha256", "init_source", "temperature_fit", "snapshot", "interpolation"),
+    *("epoch", "step", "optimizer_step", "optimizer_steps", "bookkeeping"),
+}
+_OUR_METHOD = {"lora_placement": "full", "head_type": "linear", "query_readout": "decide", "option_readout": "close"}
+_SWITCHED_OFF = {"option_isolation": False, "special_embeddings": False}
+# The heads of Kev 1.0 (0.8B, 4B, 9B, 27B) are known to use our method, whatever else they note.
+_RELEASED_SHA256 = {
+    "f400bd12802b2b105ae45d6b03774a158a3db4fccff42413734ddca2e5c920b6",
+    "dd633435998ecc751ac538717a3742e32149500fabf7d7276287dbf0693f347c",
+    "8e1dab2c8e3664f6fee843e0257d57946c25e0210c61901ea77e71761f4244e1",
+    "7968f17b03479c1ef9d1c0f3ab8a15e31ecb441cf40691b07ee945ab554d45ad",
+}
 
 
 @dataclass(frozen=True)
@@ -77,10 +92,13 @@ def read_head(path: Path) -> Head:
     tensors = saved["head"]
     if not isinstance(tensors, dict) or not all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         raise CheckpointError(f"The 'head' entry of {path} is not a dict of tensors.")
-    values = {key: _scalar(saved.get(key)) for key in (*_FIELDS, *_UNSUPPORTED, "head_dim")}
-    for key in _UNSUPPORTED:
-        if values[key]:
-            raise CheckpointError(f"{path} sets {key}, which kev-mlx does not support. Run it with upstream Kev.")
+    values = {key: _scalar(saved.get(key)) for key in (*_FIELDS, *_SWITCHED_OFF, "head_dim")}
+    for key in _unknown_methods(saved):
+        if sha256(path) not in _RELEASED_SHA256:
+            raise CheckpointError(
+                f"{path} sets {key} = {reprlib.repr(saved[key])}, which kev-mlx does not support. Run it with the code "
+                "that trained it. An entry that changes no answer can be named in a list called 'bookkeeping'."
+            )
     fields = {key: values[key] for key in _FIELDS if values[key] is not None}
     for key, value in fields.items():
         if not isinstance(value, _FIELDS[key]):
@@ -95,9 +113,23 @@ def read_head(path: Path) -> Head:
 def write_head(path: Path, head: Head) -> None:
     tensors = {name: np.asarray(tensor, np.float32) for name, tensor in head.tensors.items()}
     fields = {key: getattr(head, key) for key in (*_FIELDS, "head_dim")}
-    write_torch_file(
-        path, {"holdout": []} | head.notes | dict.fromkeys(_UNSUPPORTED, False) | fields | {"head": tensors}
-    )
+    entries: dict[str, Any] = {"holdout": []} | head.notes | _SWITCHED_OFF
+    if unknown := _unknown_methods(entries | {"bookkeeping": []}):
+        entries["bookkeeping"] = unknown  # so that `read_head` accepts these notes
+    write_torch_file(path, entries | fields | {"head": tensors})
+
+
+def _unknown_methods(entries: Mapping[str, Any]) -> list[str]:
+    """The entries that are switched on, and are neither bookkeeping nor the method that we compute."""
+    declared = entries.get("bookkeeping")
+    known = {*_FIELDS, "head", "head_dim", *_BOOKKEEPING}
+    known |= set(map(str, declared if isinstance(declared, list) else ())) - {*_OUR_METHOD, *_SWITCHED_OFF}
+    values = {key: _scalar(value) for key, value in entries.items() if key not in known}
+    return [
+        key
+        for key, value in values.items()
+        if isinstance(value, np.ndarray) or (value and value != _OUR_METHOD.get(key))
+    ]
 
 
 def _scalar(value: Any) -> Any:

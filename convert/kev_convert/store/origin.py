@@ -5,15 +5,19 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kev_convert.digests import sha256
-from kev_convert.errors import CheckpointError
+from kev_convert.errors import CheckpointError, ModelChangedError
 from kev_convert.formats.head import HEAD
 from kev_convert.formats.manifest import MANIFEST
 from kev_convert.store.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
+
+if TYPE_CHECKING:
+    from kev_convert.store.hub import Repository
 
 _MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
@@ -33,34 +37,45 @@ class Origin:
     """A folder of files. If it mirrors a Hub repository, `fetch` must be asked for a file before it is read."""
 
     folder: Path
-    hub: HubId | None = None  # its revision is a commit
-    remote: dict[str, int] = field(default_factory=dict)  # the sizes of the repository's files
-    date: datetime | None = None
+    repository: "Repository | None" = None
     stamp: str | None = None  # of a local folder, taken before anything in it was read
 
+    def __str__(self) -> str:
+        return str(self.hub or self.folder)
+
+    @property
+    def hub(self) -> HubId | None:
+        return self.repository and HubId(self.repository.repo, self.repository.commit)
+
     def names(self) -> set[str]:
-        return set(self.remote) or {path.name for path in self.folder.iterdir() if path.is_file()}
+        listed = self.repository and set(self.repository.files)
+        return listed or {path.name for path in self.folder.iterdir() if path.is_file()}
 
     def bytes_to_fetch(self, names: Iterable[str]) -> int:
-        return sum(self.remote[name] for name in self._absent(names))
+        if self.repository is None:
+            return 0
+        return sum(
+            self.repository.size(name) for name in self.names() & set(names) if not (self.folder / name).exists()
+        )
 
     def fetch(self, *names: str) -> Path:
-        """The folder, now holding those of these files that the repository has."""
-        if self.hub and (absent := self._absent(names)):
-            from kev_convert.store.hub import download
-
-            download(self.hub.repo, self.hub.revision, absent)
+        """The folder, now holding those of these files that exist. Raises if the Hub cannot say whether one does."""
+        if self.repository:
+            for name in names:
+                self.repository.fetch(name)
         return self.folder
+
+    def require_unchanged(self) -> None:
+        if self.stamp and stamp(self.folder) != self.stamp:
+            raise ModelChangedError(f"{self.folder} changed while it was being read. Try again when it is whole.")
 
     def release_date(self) -> str:
         """The commit's date; else that of `head.pt`; else that of the newest file."""
         times = {path.name: path.stat().st_mtime for path in self.folder.iterdir() if path.is_file()}
         dates = [datetime.fromtimestamp(time, UTC) for time in (times.get(HEAD, 0), max(times.values()))]
-        known = (date for date in (self.date, *dates) if date and date.year >= 2000)  # archives often zero their times
+        commit = self.repository and self.repository.date
+        known = (date for date in (commit, *dates) if date and date.year >= 2000)  # archives often zero their times
         return next((f"{date:%Y-%m-%d}" for date in known), "unknown")
-
-    def _absent(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in self.remote and not (self.folder / name).exists()]
 
 
 def locate(model: str) -> Path | HubId:
@@ -99,8 +114,8 @@ def open_origin(location: Path | HubId) -> Origin:
     if isinstance(location, HubId):
         from kev_convert.store.hub import open_repository
 
-        folder, sizes, date = open_repository(location.repo, location.revision)
-        return Origin(folder, HubId(location.repo, folder.name), sizes, date)
+        repository = open_repository(location.repo, location.revision)
+        return Origin(repository.folder, repository)
     if not location.is_dir():
         raise CheckpointError(f"There is no folder {location}.")
     return Origin(location, stamp=stamp(location))
