@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from kev_mlx.clients.client import top_options
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records.record import Record
@@ -58,15 +59,6 @@ class SheetLayout:
             *(answers.get(name, {}).get(field) for name, field in self.fields),
             str(outcome) if isinstance(outcome, KevError) else None,
         ]
-
-
-def top_options(answer: dict[str, Any]) -> list[tuple[str, float]]:
-    """Options and probabilities, most likely first. A choice was made before rounding, so it settles a tie."""
-    if "probabilities" in answer and "noul" not in answer:
-        probabilities = answer["probabilities"]
-    else:
-        probabilities = {"false": round(1 - answer["noul"], 12), "true": answer["noul"]}
-    return sorted(probabilities.items(), key=lambda option: (-option[1], option[0] != answer.get("choice")))
 
 
 def _flat_answers(

@@ -116,5 +116,5 @@ class NoRepeatsGroup(TyperGroup):
             _, _, used = command.make_parser(command.context_class(command, ctx, name)).parse_args(list(rest))
             for option, count in Counter(used).items():
                 if count > 1 and not option.multiple:
-                    raise KevError(f"{'/'.join([*option.opts[:1], *option.secondary_opts])} can be given only once.")
+                    ctx.fail(f"{'/'.join([*option.opts[:1], *option.secondary_opts])} can be given only once.")
         return name, command, rest

@@ -23,16 +23,24 @@ class Client(ABC):
     temperature: float
     checkpoint: dict[str, Any]  # the same at any precision and with any settings
     settings: dict[str, Any]
+    demo: bool  # the toy that ships with the package
     stages: Sequence[str] = ()  # of a fitted model, whose answers each name one as `x_stage`
 
     def identity(self) -> dict[str, Any]:
         """What a saved result records of the model."""
-        about = {"model": self.name, "fingerprint": self.fingerprint}
+        about = {"model": self.name, "fingerprint": self.fingerprint, "demo": self.demo}
         return about | {"checkpoint": self.checkpoint, "settings": self.settings}
 
     def fingerprint_for(self, request: Request) -> str:
         """That of the model which would answer. A request can name another of a server's models."""
         return self.fingerprint
+
+    def respond(self, request: Request) -> dict[str, Any]:
+        """The whole response to one request."""
+        [reply] = self.answer([request])
+        if isinstance(reply, KevError):
+            raise reply
+        return reply.response
 
     @abstractmethod
     def prepare(self, request: Request) -> Any:
@@ -61,6 +69,15 @@ def probabilities_in(response: Any, questions: Mapping[str, RenderedQuestion]) -
         else:
             raise KevError(f"The answer to {name!r} does not give a probability for each of its options")
     return found
+
+
+def top_options(answer: dict[str, Any]) -> list[tuple[str, float]]:
+    """Options and probabilities, most likely first. A choice was made before rounding, so it settles a tie."""
+    if "probabilities" in answer and "noul" not in answer:
+        probabilities = answer["probabilities"]
+    else:
+        probabilities = {"false": round(1 - answer["noul"], 12), "true": answer["noul"]}
+    return sorted(probabilities.items(), key=lambda option: (-option[1], option[0] != answer.get("choice")))
 
 
 def is_probability(value: Any) -> TypeGuard[float]:

@@ -16,6 +16,7 @@ class LocalModel(Client):
     def __init__(self, kev: Kev, base: str | Path | None = None) -> None:
         manifest, origin = kev.manifest, kev.manifest.provenance
         self.kev, self.name, self.fingerprint, self.temperature = kev, manifest.source, kev.fingerprint, kev.temperature
+        self.demo = manifest.is_demo
         self.checkpoint = {
             "base": manifest.base,
             "head_sha256": origin.head_sha256,
@@ -30,6 +31,9 @@ class LocalModel(Client):
             **kev.settings.model_dump(include={"orders", "date_facts", "truncate_states"}),
             "base": base and str(Path(base).resolve()),
         }
+
+    def respond(self, request: Request) -> dict[str, Any]:
+        return self.kev.decide_many([request])[0].model_dump()
 
     def prepare(self, request: Request) -> PreparedRequest:
         return self.kev.prepare(request)

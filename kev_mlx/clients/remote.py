@@ -64,7 +64,7 @@ class Server(Client):
         self.checkpoint = {"url": self._url, "name": asked} | _fields(card, "description", "release_date")
         self.settings = _fields(card, "dtype", "bits", "temperature", "orders")
         self.fingerprint = self._fingerprint(asked, card)
-        self.stages = card.get("stages") or ()
+        self.stages, self.demo = card.get("stages") or (), card.get("demo") is True
         if "fingerprint" in card and asked in self._cards:
             self._seen[asked] = self.fingerprint
 

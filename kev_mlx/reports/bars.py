@@ -1,36 +1,41 @@
 """A response as probability bars in a terminal."""
 
+from typing import Any
+
 from rich.bar import Bar
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kev_mlx.protocol.response import Answer, ChoiceAnswer, NoulAnswer, Response
+from kev_mlx.clients.client import probabilities_in, top_options
+from kev_mlx.protocol.render import render_questions
+from kev_mlx.protocol.request import Request
 from kev_mlx.records.files import printable
 
 BAR_WIDTH = 30
 
 
-def print_bars(response: Response) -> None:
-    console = Console(highlight=False)
-    for name, answer in response.answers.items():
-        verdict, bars = _summary(answer)
+def print_bars(request: Request, response: dict[str, Any]) -> None:
+    """Of any server's response, so only the probabilities are sure to be there."""
+    console, questions = Console(highlight=False), render_questions(request.questions)
+    for name, probabilities in probabilities_in(response, questions).items():
+        question, answer = questions[name], response["answers"][name]
+        labels, verdict = question.keys, top_options(answer)[0][0]
+        if question.type == "noul":
+            labels, probabilities, verdict = ["yes", "no"], probabilities[::-1], "yes" if verdict == "true" else "no"
+        elif question.type == "score":
+            labels = [f"{level} {text}" for level, text in enumerate(question.options)]
+            verdict = f"{sum(level * p for level, p in enumerate(probabilities)):.2f}"
+        if isinstance(answer.get("confidence"), int | float):
+            verdict += f" (confidence {answer['confidence']:.2f})"
         console.print(_plain(name, "bold"), _plain(verdict, "cyan"), sep="  ")
         table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-        for label, probability in bars:
+        for label, probability in zip(labels, probabilities, strict=True):
             table.add_row(Bar(1, 0, probability, width=BAR_WIDTH, color="cyan"), f"{probability:6.1%}", _plain(label))
         console.print(table)
-    console.print(f"{response.usage.input_tokens:,} tokens, {response.latency_ms:,} ms", style="dim")
-
-
-def _summary(answer: Answer) -> tuple[str, list[tuple[str, float]]]:
-    if isinstance(answer, NoulAnswer):
-        return "yes" if answer.noul > 0.5 else "no", [("yes", answer.noul), ("no", 1 - answer.noul)]
-    confidence = f"(confidence {answer.confidence:.2f})"
-    if isinstance(answer, ChoiceAnswer):
-        return f"{answer.choice} {confidence}", list(answer.probabilities.items())
-    levels = [(f"{level} {answer.legend[level]}", probability) for level, probability in answer.probabilities.items()]
-    return f"{answer.score:.2f} {confidence}", levels
+    match response:
+        case {"usage": {"input_tokens": int(tokens)}, "latency_ms": float(milliseconds)}:
+            console.print(f"{tokens:,} tokens, {milliseconds:,} ms", style="dim")
 
 
 def _plain(text: str, style: str = "") -> Text:

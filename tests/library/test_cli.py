@@ -56,11 +56,11 @@ def test_questions_from_options(ask):
 @pytest.mark.parametrize(
     ("content", "arguments", "message"),
     [
-        (b'{"state": ', [], "not valid JSON"),
-        (b"[" * 100_000, [], "not valid JSON"),
+        (b'{"state": ', [], "Not valid JSON"),
+        (b"[" * 100_000, [], "nested too deeply"),
         (b'{"state": "x"}', [], "questions: Field required"),
         ("{}".encode("utf-16"), [], "not UTF-8"),
-        (None, [], "No such file"),
+        (None, [], "does not exist"),
         (b"x", ["--choice", "Team?"], "two or more different options"),
         (b"x", ["--choice", "Team?|a|a"], "two or more different options"),
         (b"x", ["--noul", "a", "--noul", "a"], "given twice"),
