@@ -183,6 +183,7 @@ class Kev:
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]
     ) -> PreparedRequest:
         prompt = self.encoder.encode(request.state, questions, orders)
+        self.engine.prefetch(prompt)
         return PreparedRequest(request, questions, orders, prompt, self.encoder)
 
 

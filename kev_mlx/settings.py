@@ -18,6 +18,7 @@ VARIABLES = {
     "cache_states": "KEV_PREFIX_CACHE",
     "cache_min_tokens": "KEV_PREFIX_MIN_TOKENS",
     "cache_max_tokens": "KEV_PREFIX_MAX_TOKENS",
+    "remembered_answers": "KEV_REMEMBERED_ANSWERS",
     "pass_tokens": "KEV_PASS_TOKENS",
 }
 UPSTREAM_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -27,14 +28,15 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     dtype: Literal["float16", "bfloat16", "float32"] | None = None
-    temperature: float | None = Field(None, ge=1e-3, allow_inf_nan=False)  # replaces the checkpoint's
+    temperature: float | None = Field(default=None, ge=1e-3, allow_inf_nan=False)  # replaces the checkpoint's
     date_facts: bool = False
     truncate_states: bool = False
-    orders: int = Field(1, ge=1, le=MAX_ORDERS)  # option orders to average each choice question over
-    cache_mb: float | None = Field(None, ge=0, allow_inf_nan=False)  # None: a share of what the weights leave
-    cache_states: int = Field(64, ge=0)
-    cache_min_tokens: int = Field(32, ge=0)  # a shorter state is cheaper to compute than its snapshot is to keep
-    cache_max_tokens: int = Field(65_536, ge=0)
+    orders: int = Field(default=1, ge=1, le=MAX_ORDERS)  # option orders to average each choice question over
+    cache_mb: float | None = Field(default=None, ge=0, allow_inf_nan=False)  # None: a share of what the weights leave
+    cache_states: int = Field(default=64, ge=0)
+    cache_min_tokens: int = Field(default=32, ge=0)  # a shorter state is cheaper to compute than to keep
+    cache_max_tokens: int = Field(default=65_536, ge=0)
+    remembered_answers: int = Field(default=16_384, ge=0)
     # A GPU needs long passes to stay busy. The CPU gains nothing from them, and a short request would wait longer.
     pass_tokens: int = Field(default_factory=lambda: 1024 if on_gpu() else 512, ge=1)
 

@@ -49,7 +49,7 @@ class Ours(Contender):
         return [result.outcome for result in self.kev.run(prepared)]
 
     def forget(self) -> None:
-        on_mlx_thread(self.kev.engine.cache.clear)
+        on_mlx_thread(self.kev.engine.forget)
 
 
 @dataclass

@@ -8,20 +8,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import mlx.core as mx
 import numpy as np
 
-from kev_mlx.engine.batch import Batch
 from kev_mlx.engine.cache import PrefixCache
-from kev_mlx.engine.job import Floats, Job, Outcome
+from kev_mlx.engine.job import Job, Outcome
+from kev_mlx.engine.memory import AnswerMemory, BranchOutput, Floats
+from kev_mlx.engine.plan import JobPart, PassPlan
 from kev_mlx.engine.runner import Runner
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.engine.thread import on_mlx_thread, require_mlx_thread, schedule
-from kev_mlx.errors import BusyError, KevError, ModelError
+from kev_mlx.errors import BusyError, KevError, ModelChangedError, ModelError
+from kev_mlx.gpu_memory import wire_weights
 from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.settings import Settings
 
 CLOSED = "The model has been closed. Load it again."
+MOST_FAILED_ALLOCATIONS = 3  # other callers refill the cache between a job's tries, so it may never meet an empty one
 
 
 class PassReport(NamedTuple):
@@ -47,12 +49,14 @@ class Engine:
 
     def __init__(self, runner: Runner, cache: PrefixCache, settings: Settings) -> None:
         self.runner, self.cache = runner, cache
+        # Whoever turns the cache off wants nothing of one request kept for the next.
+        self.memory = AnswerMemory(settings.remembered_answers if cache.enabled else 0)
         self.stats = Stats()
         self.queued_requests = self.queued_tokens = 0
         self.failure: BaseException | None = None  # once set, this engine answers nothing more
         self.closed = False
         self.on_pass: Callable[[PassReport], None] = lambda report: None
-        self._scheduler = Scheduler(cache, settings)
+        self._scheduler = Scheduler(cache, self.memory, settings)
         self._lock = threading.Lock()
         self._arrivals: list[Job] = []
         self._load = 0  # the queue's tokens as they count against a limit
@@ -61,39 +65,50 @@ class Engine:
     def submit(self, prompts: Sequence[Prompt], queue_limit: int | None = None) -> list[Future[Outcome]]:
         """Queue prompts together, so that they can share a pass. Cancelling a future drops what is left of its work.
 
-        Raises `BusyError` if these would take the queue past `queue_limit` tokens. No call counts for more than half
-        of that, so that a huge request neither shuts out all the others nor waits in vain for an empty queue.
+        Raises `BusyError` unless these would leave as much of `queue_limit` tokens free as they take, so that there
+        is always room for smaller calls. No call counts for more than a quarter of it, so that a huge one gets in too.
         """
         require_mlx_thread()
         jobs, tokens = [Job(prompt) for prompt in prompts], sum(prompt.tokens for prompt in prompts)
-        share = 1.0 if queue_limit is None else min(1.0, queue_limit / 2 / max(1, tokens))
+        weight = 1.0 if queue_limit is None else min(1.0, queue_limit / 4 / max(1, tokens))
         with self._lock:
             if self.closed:
                 raise ModelError(CLOSED)
             if self.failure:
                 raise ModelError("The model's worker has stopped.") from self.failure
-            if queue_limit is not None and (excess := self._load + int(share * tokens) - queue_limit) > 0:
+            if queue_limit is not None and (excess := self._load + 2 * int(weight * tokens) - queue_limit) > 0:
                 raise BusyError(excess * self.stats.seconds / max(1, self.stats.rows))
             for job in jobs:
-                self._enter(job, load=int(share * job.prompt.tokens))
+                self._enter(job, load=int(weight * job.prompt.tokens))
             if not self._stepping:
                 schedule(self._step)
                 self._stepping = True
         return [job.future for job in jobs]
+
+    def prefetch(self, prompt: Prompt) -> None:
+        """Read the prompt's embeddings on the caller's thread, so that no pass waits for the disk."""
+        if runner := getattr(self, "runner", None):  # a closed engine has none
+            runner.prefetch(np.concatenate([prompt.state, *(branch.tokens for branch in prompt.branches)]))
+
+    def forget(self) -> None:
+        """Empty the prefix cache and the remembered answers. Call this on the MLX thread."""
+        self.cache.clear()
+        self.memory.clear()
 
     def close(self) -> None:
         """Fail the waiting requests, and return once the weights and the cache are freed."""
 
         def free() -> None:
             self._end_all(ModelError(CLOSED))
-            self.cache.clear()
+            self.forget()
             del self.runner
             Runner.release_memory()
+            wire_weights()  # those of other models
 
         with self._lock:
             was_closed, self.closed = self.closed, True
         if not was_closed:
-            with suppress(KevError):  # the thread has ended, and the process is about to
+            with suppress(KevError):  # the thread is gone, at exit or in a forked child
                 on_mlx_thread(free)
 
     def _enter(self, job: Job, load: int) -> None:
@@ -118,73 +133,112 @@ class Engine:
         try:
             for job in arrivals:
                 self._scheduler.add(job)
-            if batch := self._scheduler.next_batch():
-                self._run(batch)
+            if plan := self._scheduler.next_pass():
+                self._run(plan)
             with self._lock:
-                self._stepping = bool(batch or self._arrivals)
+                self._stepping = bool(plan or self._arrivals)
                 if self._stepping:
                     schedule(self._step)
         except BaseException as error:
             self._stop(error, arrivals)
 
-    def _run(self, batch: Batch) -> None:
-        began = time.perf_counter()
+    def _run(self, plan: PassPlan) -> None:
+        """Answer the jobs that finish, and only then take the snapshots, which no answer has to wait for."""
+        began, jobs = time.perf_counter(), [part.job for part in plan.parts]
         try:
-            result = self.runner.run(batch.segments, use_fp32=batch.shares[0].job.wide)
-            readouts, prefixes = result.readouts, result.snapshots()
-        except (OverflowError, MemoryError) as error:
-            self._recover([share.job for share in batch.shares], error)
+            result = self.runner.run(plan.segments, use_fp32=jobs[0].use_fp32) if plan.rows else None
+        except (OverflowError, MemoryError, ModelChangedError) as error:
+            self._recover(jobs, error)
             return
-        batch.commit(prefixes)
-        self._read_out(batch, readouts)
-        report = PassReport(len(batch.shares), batch.rows, time.perf_counter() - began)
+        leftovers = self._read_out(plan.parts, result.readouts) if result else {}
+        self._share_answers(plan.parts)
+        seconds = time.perf_counter() - began
+        if result:
+            self._report(PassReport(len(jobs), plan.rows, seconds))
+        for part in plan.parts:
+            part.job.outcome.model_seconds += seconds
+            if part.finished:
+                self._answer(part)
+
+        unfinished = [part for part in plan.parts if not part.finished]
+        try:
+            prefixes = result.snapshots() if result else {}
+        except (OverflowError, MemoryError) as error:  # the unfinished jobs repeat this pass
+            self._recover([part.job for part in unfinished], error)
+            return
+        for part in unfinished:
+            part.job.outcome.cached_tokens += part.reused_tokens
+            part.job.readouts, part.job.failed_allocations = leftovers.get(part.job, part.job.readouts), 0
+        plan.commit(prefixes)
+
+    def _read_out(self, parts: list[JobPart], readouts: Floats) -> dict[Job, list[Floats]]:
+        """Give each job the logits of the tasks that it computed. Returns the read-out rows of unfinished tasks."""
+        complete, leftovers, begin = [], {}, 0
+        for part in parts:
+            rows = np.concatenate([*part.job.readouts, readouts[begin : begin + part.readouts]])
+            begin += part.readouts
+            used = sum(len(task.branch.readouts) for task in part.computed)
+            complete.append(rows[:used])
+            leftovers[part.job] = [rows[used:].copy()]
+        if computed := [(part.job, task) for part in parts for task in part.computed]:
+            rows, counts = np.concatenate(complete), [len(task.branch.readouts) - 1 for _, task in computed]
+            for (job, task), logits in zip(computed, self.runner.logits(rows, counts), strict=True):
+                options, decide, rows = rows[: len(logits)], rows[len(logits)], rows[len(logits) + 1 :]
+                hidden = np.stack([options.mean(0), decide]) if job.prompt.wants_hidden else None
+                job.outputs[task.key] = BranchOutput(logits.copy(), hidden)  # a view would keep the pass's alive
+        return leftovers
+
+    def _share_answers(self, parts: list[JobPart]) -> None:
+        """Give each job the answers that it did not compute, and then remember the new ones."""
+        new = {task.key: part.job.outputs[task.key] for part in parts for task in part.computed}
+        for part in parts:
+            for key in (task.key for task in part.reused):
+                part.job.outputs[key] = new[key] if key in new else self.memory.recall(key)
+        for key, output in new.items():
+            self.memory.store(key, output)
+
+    def _report(self, report: PassReport) -> None:
         self.stats.passes += 1
         self.stats.rows += report.rows
         self.stats.seconds += report.seconds
         self.on_pass(report)
-        for job in (share.job for share in batch.shares):
-            job.outcome.model_seconds += report.seconds
-            if job.finished:
-                self.stats.hits += job.outcome.cached_tokens > 0
-                self.stats.misses += job.outcome.cached_tokens == 0
-                self.stats.cached_tokens += job.outcome.cached_tokens
-                job.end()
 
-    def _read_out(self, batch: Batch, readouts: Floats) -> None:
-        """Give each job the logits of the branches that this pass finished."""
-        owners, option_counts, complete, begin = [], [], [], 0
-        for share in batch.shares:
-            job = share.job
-            rows = np.concatenate([*job.readouts, readouts[begin : begin + share.readouts]])
-            begin += share.readouts
-            counts = [len(b.readouts) - 1 for b in job.prompt.branches[len(job.outcome.logits) : job.progress.branch]]
-            used = sum(counts) + len(counts)
-            job.readouts = [rows[used:].copy()]
-            owners += [job] * len(counts)
-            option_counts += counts
-            complete.append(rows[:used])
-        if owners:
-            for job, logits in zip(owners, self.runner.logits(np.concatenate(complete), option_counts), strict=True):
-                job.outcome.logits.append(logits)
+    def _answer(self, part: JobPart) -> None:
+        outcome = part.job.outcome
+        outcome.cached_tokens += part.reused_tokens
+        self.stats.hits += outcome.cached_tokens > 0
+        self.stats.misses += outcome.cached_tokens == 0
+        self.stats.cached_tokens += outcome.cached_tokens
+        part.job.end()
 
-    def _recover(self, jobs: list[Job], error: OverflowError | MemoryError) -> None:
+    def _recover(self, jobs: list[Job], error: OverflowError | MemoryError | ModelChangedError) -> None:
         """The jobs are still queued, so change what can be changed and let them run again."""
-        if isinstance(error, OverflowError):
-            # One infinity spoils other requests' rows through a mask, so the pass does not show whose it was.
-            if len(jobs) == 1 and (jobs[0].wide or self.runner.dtype == mx.float32):
-                jobs[0].end(ModelError("The model's numbers overflowed even in float32. Its weights may be damaged."))
-                return
-            self.stats.overflow_retries += 1
+        if isinstance(error, ModelChangedError):
             for job in jobs:
-                job.alone = job.wide = True
+                job.end(error)
+        elif isinstance(error, OverflowError):
+            self._retry_in_fp32(jobs)
+        else:
+            self._retry_with_more_memory(jobs)
+
+    def _retry_in_fp32(self, jobs: list[Job]) -> None:
+        """Each runs alone: one infinity spoils others' rows through a mask, so a pass cannot show whose it is."""
+        if len(jobs) == 1 and jobs[0].use_fp32:
+            jobs[0].end(ModelError("The model's numbers overflowed even in float32. Its weights may be damaged."))
             return
-        if len(jobs) == 1 and jobs[0].alone and not self.cache:
-            jobs[0].end(ModelError("Out of memory. Use a smaller model, fewer bits or a lower KEV_PASS_TOKENS."))
+        self.stats.overflow_retries += bool(jobs)
+        for job in jobs:
+            job.run_alone = job.use_fp32 = True
+
+    def _retry_with_more_memory(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            job.failed_allocations += 1
+            if job.run_alone and (not self.cache or job.failed_allocations >= MOST_FAILED_ALLOCATIONS):
+                job.end(ModelError("Out of memory. Use a smaller model, fewer bits or a lower KEV_PASS_TOKENS."))
+            job.run_alone = True
         self.stats.oom_retries += 1
         self.cache.clear()
         self.runner.release_memory()
-        for job in jobs:
-            job.alone = True
 
     def _stop(self, error: BaseException, arrivals: list[Job]) -> None:
         """An unforeseen error leaves the GPU and the queue in doubt. Fail every job rather than hang or guess."""

@@ -3,22 +3,21 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kev_kernels.tree import Prefix, Segment
 from kev_mlx.engine.futures import settle
+from kev_mlx.engine.memory import BranchOutput, Floats
+from kev_mlx.engine.questions import branch_keys, plan_tasks
 from kev_mlx.protocol.encoder import Prompt
 
-Floats = NDArray[np.float32]
 Node = Segment | Prefix | None  # a segment of the pass being planned, a result of an earlier one, or nothing yet
 TOKEN_BYTES = 4
 
 
 class Point(NamedTuple):
-    """A place in a state that can be continued."""
+    """A place in a state, or in a question after it, that can be continued."""
 
     key: bytes = b""  # the tokens up to here; bytes compare and hash at memory speed
     node: Node = None
@@ -30,41 +29,48 @@ class Point(NamedTuple):
 
 class Progress(NamedTuple):
     state: Point = Point()
-    branch: int = 0  # the first unfinished one
-    offset: int = 0  # its tokens so far, if it is too long for one pass
-    branch_node: Node = None  # where those end
+    task: int = 0  # the first unfinished one
+    forks: tuple[Point, ...] = ()  # shared beginnings that later tasks may continue, shortest first
+    partial: Point | None = None  # how far that task has come, if it is too long for one pass
 
 
 @dataclass
 class Outcome:
     logits: list[Floats] = field(default_factory=list)  # one array a branch, at temperature 1
-    cached_tokens: int = 0  # state tokens taken from the cache or from another request
+    cached_tokens: int = 0  # state tokens that were not computed for this request
     model_seconds: float = 0.0  # of the passes it ran in
     queue_seconds: float = 0.0  # the rest of its time in the engine
+    hidden: list[Floats] = field(default_factory=list)  # each branch's `BranchOutput.hidden`, if the prompt asks
 
 
 class Job:
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
         self.key = prompt.state.tobytes()
+        self._branch_keys = branch_keys(prompt)
+        self.tasks = plan_tasks(dict(zip(self._branch_keys, prompt.branches, strict=True)))
+        self._rows_before = [0, *accumulate(task.new_rows for task in self.tasks)]
         # Pending until the very end, so that the caller can cancel between any two passes.
         self.future: Future[Outcome] = Future()
         self.progress = Progress()
         self.outcome = Outcome()
-        self.readouts: list[Floats] = []  # hidden states of its unfinished branch
-        self.alone = False  # a pass that it shared has failed
-        self.wide = False  # needs fp32 activations
+        self.outputs: dict[bytes, BranchOutput] = {}  # of its finished tasks
+        self.readouts: list[Floats] = []  # hidden states of its unfinished task
+        self.run_alone = False  # a pass that it shared has failed
+        self.use_fp32 = False
+        self.failed_allocations = 0  # in a row
         self._submitted = time.perf_counter()
 
-    @property
-    def finished(self) -> bool:
-        return self.progress.branch == len(self.prompt.branches)
-
     def rows_left(self, start: Point) -> int:
-        branches = self.prompt.branches[self.progress.branch :]
-        return len(self.prompt.state) - start.length + sum(len(b.tokens) for b in branches) - self.progress.offset
+        """About how many, continuing its state from `start`."""
+        questions = self._rows_before[-1] - self._rows_before[self.progress.task]
+        return len(self.prompt.state) - start.length + questions
 
     def end(self, error: BaseException | None = None) -> None:
         self.progress = Progress()  # lets go of its prefixes
+        if error is None:
+            outputs = [self.outputs[key] for key in self._branch_keys]
+            self.outcome.logits = [output.logits for output in outputs]
+            self.outcome.hidden = [output.hidden for output in outputs if output.hidden is not None]
         self.outcome.queue_seconds = time.perf_counter() - self._submitted - self.outcome.model_seconds
         settle(self.future, error or self.outcome)

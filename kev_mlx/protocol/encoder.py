@@ -39,6 +39,7 @@ class Prompt:
     state: Indices
     branches: Sequence[Branch]
     state_tokens_sent: int  # more than len(state) if it was truncated
+    wants_hidden: bool = False  # each branch's hidden rows, beside its logits
 
     @cached_property
     def tokens(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 from kev_kernels.tree import Block, Prefix, Recurrent
 from kev_mlx.engine.cache import IDLE_SECONDS, PrefixCache
 from kev_mlx.engine.job import Job
+from kev_mlx.engine.memory import AnswerMemory
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.protocol.encoder import Branch, Prompt
 from kev_mlx.settings import Settings
@@ -17,19 +18,19 @@ def job(token, length):
 
 
 def scheduler(*jobs):
-    made = Scheduler(PrefixCache(0, 0), Settings(pass_tokens=100))
+    made = Scheduler(PrefixCache(0, 0), AnswerMemory(0), Settings(pass_tokens=100))
     for each in jobs:
         made.add(each)
     return made
 
 
 def step(scheduler):
-    batch = scheduler.next_batch()
-    batch.commit({segment: Prefix((), None) for segment in batch.segments if segment.keep})
-    for share in batch.shares:
-        if share.job.finished:
-            share.job.end()
-    return [share.job for share in batch.shares]
+    plan = scheduler.next_pass()
+    plan.commit({segment: Prefix((), None) for segment in plan.segments if segment.keep})
+    for part in plan.parts:
+        if part.finished:
+            part.job.future.set_result(None)
+    return [part.job for part in plan.parts]
 
 
 def test_a_short_job_waits_for_one_chunk_and_cannot_starve_a_long_one():
@@ -53,7 +54,7 @@ def test_passes_fill_with_whole_jobs_in_order_and_skip_cancelled_ones():
     jobs[1].future.cancel()
     queue = scheduler(*jobs)
     assert [step(queue), step(queue)] == [[jobs[0], jobs[2]], jobs[3:]]
-    assert queue.next_batch() is None
+    assert queue.next_pass() is None
 
 
 def prefix(tokens, parent=None):
@@ -105,7 +106,7 @@ def test_a_huge_state_cannot_keep_all_others_out():
 def test_a_job_whose_prefix_is_evicted_while_it_waits_stops_counting_as_short():
     cache, document, ticket = PrefixCache(10**6, 64), job(1, 1000), job(2, 10)
     cache.store(document.key, prefix(1000), 1000)
-    queue = Scheduler(cache, Settings(pass_tokens=100))
+    queue = Scheduler(cache, AnswerMemory(0), Settings(pass_tokens=100))
     queue.add(document)
     queue.add(ticket)
     cache.clear()

@@ -9,6 +9,7 @@ from tests.server.harness import ANSWER, KEY, PAGE_ORIGIN, RIGGED, TICKET, clien
 from tests.support import golden
 
 SMALLEST = "qwen2-lora"
+COMPUTE_EVERY_TIME = {"KEV_REMEMBERED_ANSWERS": "0"}  # the tests share these servers, and some ask the same
 
 
 @pytest.fixture(scope="session")
@@ -35,6 +36,7 @@ def server_with(converted):
 
         @cache
         def start(**env):
+            env = COMPUTE_EVERY_TIME | env
             process = ServerProcess(*models, "--dtype=float32", "--allow-origin", PAGE_ORIGIN, env=env)
             return stack.enter_context(process).ready()
 
@@ -73,7 +75,7 @@ def start_rigged(start, smallest, tmp_path):
 @pytest.fixture(scope="session")
 def _rigged(smallest, tmp_path_factory):
     rig = tmp_path_factory.mktemp("rig")
-    env = {"RIG": str(rig), "KEV_PASS_TOKENS": "128"}
+    env = {"RIG": str(rig), "KEV_PASS_TOKENS": "128"} | COMPUTE_EVERY_TIME
     with ServerProcess(*smallest, "--queue-tokens", "10000", env=env, command=RIGGED) as server:
         server.rig = rig
         yield server.ready()

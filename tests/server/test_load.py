@@ -29,7 +29,7 @@ def impatient(server):
 def test_full_queue_gives_429_and_work_leaves_with_its_caller(rigged):
     (rigged.rig / "hold").touch()
     computed = rigged.metric(COMPUTED)
-    callers = [enqueue(rigged, state_of(4000, letter)) for letter in "ab"]
+    callers = [enqueue(rigged, state_of(4000, letter)) for letter in "abc"]
     with client_of(rigged) as client:
         response = client.post(ANSWER, json={"state": state_of(4000), "questions": NOUL})
         assert "queue is full" in refusal(response, 429)

@@ -51,7 +51,9 @@ def request_of(case):
 
 
 def load(name="qwen35-lora", **settings):
-    return kev_mlx.load(checkpoint_folder(name), base=base_folder(name), **{"dtype": "float32"} | settings)
+    """It remembers no answers, so that a request that is asked twice is computed twice."""
+    defaults = {"dtype": "float32", "remembered_answers": 0}
+    return kev_mlx.load(checkpoint_folder(name), base=base_folder(name), **defaults | settings)
 
 
 def probabilities(kev, *requests):

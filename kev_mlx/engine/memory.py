@@ -1,0 +1,42 @@
+"""Recent answers, so that a duplicate row or a retry is not computed again. Holds digests and numbers, never text."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+ANSWER_BYTES = 1024  # what one answer may take; hidden rows count as more answers
+
+
+class BranchOutput(NamedTuple):
+    logits: Floats  # at temperature 1
+    hidden: Floats | None = None  # [2, H] if the prompt asks: the mean of the options' rows, and the DECIDE row
+
+    @property
+    def size(self) -> int:
+        return 1 if self.hidden is None else 1 + self.hidden.nbytes // ANSWER_BYTES
+
+
+class AnswerMemory:
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.size = capacity, 0
+        self._outputs: OrderedDict[bytes, BranchOutput] = OrderedDict()  # least recently used first
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._outputs
+
+    def recall(self, key: bytes) -> BranchOutput:
+        self._outputs.move_to_end(key)
+        return self._outputs[key]
+
+    def store(self, key: bytes, output: BranchOutput) -> None:
+        if key not in self._outputs:
+            self._outputs[key] = output
+            self.size += output.size
+        while self.size > self.capacity:
+            self.size -= self._outputs.popitem(last=False)[1].size
+
+    def clear(self) -> None:
+        self._outputs, self.size = OrderedDict(), 0
