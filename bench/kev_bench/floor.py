@@ -38,7 +38,7 @@ def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> fl
     running: list[mx.array] = []
     for group in groups:
         # Two layers in flight: the device never waits, and outputs reuse their buffers as they do in a pass.
-        outputs = [module(inputs[rows, width]) for module, rows, width in group]
+        outputs = [runner.route.project(module, inputs[rows, width]) for module, rows, width in group]
         mx.async_eval(outputs)
         mx.eval(running)
         running = outputs

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from statistics import median_low
 from typing import NamedTuple
@@ -38,7 +39,8 @@ def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
     began = time.perf_counter()
     prepared = [kev.prepare(request) for request in requests]
     results = [Result(*pair, kev.temperature) for pair in zip(prepared, contender.run(prepared), strict=True)]
-    list(map(Result.response, results))
+    with suppress(ValueError):  # a baseline's NaN, which is reported as a disagreement
+        list(map(Result.response, results))
     seconds = time.perf_counter() - began
     answers = [each for result in results for each in result.probabilities.values()]
     return Call(

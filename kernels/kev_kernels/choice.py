@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from kev_kernels.cpu import CPU
 from kev_kernels.device import on_gpu
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
     """For a model whose matmuls are in `dtype`. A call in any other type or shape was not checked, and runs on ops."""
+    if not on_gpu() and not _ops_wanted():
+        return CPU
     wins = {verdict.kernel: verdict.wins for verdict in verdicts(shapes, dtype)}
     if not any(wins.values()):
         return OPS
@@ -52,12 +55,16 @@ def verdicts(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> list[Verdict]:
 
 def why_only_ops() -> str | None:
     """Why no Metal kernel is even tried, if that is so."""
-    wanted = os.environ.get("KEV_MLX_ROUTE", "").strip().lower()
-    if wanted == "ops":
+    if _ops_wanted():
         return "KEV_MLX_ROUTE is set to ops"
-    if wanted:
-        log.warning("Ignoring KEV_MLX_ROUTE=%r: its only value is 'ops'. Without it the faster route is used.", wanted)
     return None if on_metal_gpu() else "MLX is not running on a Metal GPU"
+
+
+def _ops_wanted() -> bool:
+    wanted = os.environ.get("KEV_MLX_ROUTE", "").strip().lower()
+    if wanted not in ("", "ops"):
+        log.warning("Ignoring KEV_MLX_ROUTE=%r: its only value is 'ops'. Without it the faster route is used.", wanted)
+    return wanted == "ops"
 
 
 def on_metal_gpu() -> bool:

@@ -1,7 +1,8 @@
 """The operations that each route implements."""
 
+import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -53,3 +54,5 @@ class Route(NamedTuple):
     # (x, gate) -> x * silu(gate), and x * sigmoid(gate), in the gate's type.
     silu_gated: Callable[[mx.array, mx.array], mx.array]
     sigmoid_gated: Callable[[mx.array, mx.array], mx.array]
+    # (a linear layer, x [T, in]) -> [T, out]
+    project: Callable[[Any, mx.array], mx.array] = operator.call

@@ -54,15 +54,15 @@ class Attention(nn.Module):
     def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, KeysAndValues]:
         (tree, route, positions, rows), geometry = step, self.geometry
         q_norm, k_norm = (self.q_norm.weight, self.k_norm.weight) if geometry.qk_norm else (None, None)
-        keys = route.norm_rope(self.k_proj(x).reshape(len(x), geometry.kv_heads, -1), k_norm, positions, self.rope)
-        new = KeysAndValues(keys, self.v_proj(x).reshape(keys.shape))
+        keys, values = (route.project(p, x).reshape(len(x), geometry.kv_heads, -1) for p in (self.k_proj, self.v_proj))
+        new = KeysAndValues(route.norm_rope(keys, k_norm, positions, self.rope), values)
         reach = tree.reach
         if rows is not None:
             reach, positions, x = tree.readout_reach, mx.array(tree.positions[tree.readout_rows]), x[rows]
         if len(x) == 0:
             return x, new
 
-        queries = self.q_proj(x).reshape(len(x), geometry.query_heads, -1)  # each head's query, then any gate
+        queries = route.project(self.q_proj, x).reshape(len(x), geometry.query_heads, -1)  # query, then any gate
         output = route.attention(
             reach,
             route.norm_rope(queries, q_norm, positions, self.rope),
@@ -72,7 +72,7 @@ class Attention(nn.Module):
         )
         if geometry.gated_attention:
             output = route.sigmoid_gated(output, queries[..., geometry.head_dim :])
-        return self.o_proj(output.reshape(len(x), -1)), new
+        return route.project(self.o_proj, output.reshape(len(x), -1)), new
 
 
 class GatedDeltaNet(nn.Module):
@@ -91,7 +91,8 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = Linear(values, hidden, bias=False)
 
     def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, Recurrent | None]:
-        inputs = DeltaInputs(self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_a(x), self.in_proj_b(x))
+        projections = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
+        inputs = DeltaInputs(*(step.route.project(projection, x) for projection in projections))
         weights = DeltaWeights(
             self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight, self.key_heads, self.norm.eps
         )
@@ -102,7 +103,9 @@ class GatedDeltaNet(nn.Module):
                 mx.stack([state.tails[self.index, ...].astype(x.dtype) for state in cached]),
             )
         output, kept = step.route.gated_delta(step.tree, inputs, weights, past)
-        return self.out_proj(output if step.readout_rows is None else output[step.readout_rows]), kept
+        if step.readout_rows is not None:
+            output = output[step.readout_rows]
+        return step.route.project(self.out_proj, output), kept
 
 
 class MLP(nn.Module):
@@ -113,7 +116,8 @@ class MLP(nn.Module):
         self.down_proj = Linear(width, hidden, bias=False)
 
     def __call__(self, x: mx.array, route: Route) -> mx.array:
-        return self.down_proj(route.silu_gated(self.up_proj(x), self.gate_proj(x)))
+        gated = route.silu_gated(route.project(self.up_proj, x), route.project(self.gate_proj, x))
+        return route.project(self.down_proj, gated)
 
 
 class Layer(nn.Module):

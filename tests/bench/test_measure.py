@@ -14,7 +14,6 @@ from kev_bench.subject import Subject
 from kev_bench.workloads import calls_of
 from kev_kernels.device import on_gpu
 from kev_kernels.verdicts import Timing, Verdict
-from kev_mlx.models.linear import Linear
 
 
 def results_of(workloads, kernels=()):
@@ -89,8 +88,13 @@ def test_a_gpus_precisions_agree_within_their_own_tolerance():
 
 @pytest.mark.parametrize("workload", ["standard", "rules"])
 def test_the_floor_multiplies_the_rows_that_our_passes_do(subject, ours, workload, monkeypatch):
-    multiplied, project = Counter(), Linear.__call__
-    monkeypatch.setattr(Linear, "__call__", lambda self, x: multiplied.update({id(self): len(x)}) or project(self, x))
+    multiplied, runner = Counter(), ours.kev.engine.runner
+
+    def counting(layer, x, project=runner.route.project):
+        multiplied[id(layer)] += len(x)
+        return project(layer, x)
+
+    monkeypatch.setattr(runner, "route", runner.route._replace(project=counting))
     ours.forget()
     answered = call(ours.kev, ours, next(calls_of(workload, subject.tokenizer)))
     floor = Counter()

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import kev_convert
 from kev_kernels import choice, probe, verdicts
+from kev_kernels.cpu import CPU
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
@@ -29,6 +30,7 @@ ATTENTION, DELTA = AttentionShape(4, 2, 64), DeltaShape(2, 4, 32, 32, 4)  # thos
 def metal_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("KEV_MLX_HOME", str(tmp_path))
     monkeypatch.setattr(choice, "on_metal_gpu", lambda: True)
+    monkeypatch.setattr(choice, "on_gpu", lambda: True)
 
 
 @pytest.fixture
@@ -183,6 +185,8 @@ def test_nothing_is_probed_off_a_metal_gpu_or_when_ops_are_asked_for(probes, mon
         assert choice.choose_route([ATTENTION, DELTA], mx.float16) is OPS
     monkeypatch.setattr(choice, "on_metal_gpu", lambda: False)
     assert choice.choose_route([ATTENTION, DELTA], mx.float16) is OPS
+    monkeypatch.setattr(choice, "on_gpu", lambda: False)
+    assert choice.choose_route([ATTENTION, DELTA], mx.float16) is CPU
     assert not probes
 
 

@@ -35,7 +35,7 @@ def sequence(tree, node, rows, cached):
     return np.concatenate([sequence(tree, node.parent, rows, cached), rows[tree.rows[node]]])
 
 
-def check_delta(shape, key_heads=2, value_heads=4, key_dim=8, value_dim=16, repeated=False):
+def check_delta(shape, key_heads=2, value_heads=4, key_dim=8, value_dim=16, repeated=False, route=OPS):
     random = np.random.default_rng(0)
     channels = 2 * key_heads * key_dim + value_heads * value_dim
     edges = np.cumsum([channels, value_heads * value_dim, value_heads, value_heads])
@@ -54,7 +54,7 @@ def check_delta(shape, key_heads=2, value_heads=4, key_dim=8, value_dim=16, repe
     past = Recurrent(*(mx.array(np.stack(part), mx.float32) for part in zip(*states, strict=True))) if states else None
 
     inputs = DeltaInputs(*mx.split(mx.array(rows, mx.float32), edges[:-1].tolist(), axis=1))
-    output, kept = OPS.gated_delta(tree, inputs, weights, past)
+    output, kept = route.gated_delta(tree, inputs, weights, past)
 
     for segment in tree.segments:
         expected, matrix, tail = define(sequence(tree, segment, rows, cached))
