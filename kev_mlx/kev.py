@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from kev_convert import Manifest
 from kev_mlx.engine import Engine
 from kev_mlx.engine.futures import mapped, wait_for_all
 from kev_mlx.errors import KevError, ModelError, Problem, RequestError
+from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.orders import balanced_orders, shuffled_orders
 from kev_mlx.protocol.render import RenderedQuestion, render_questions
@@ -38,6 +39,7 @@ class Kev:
     encoder: Encoder
     engine: Engine
     weights_fingerprint: str = ""
+    calibration: LocalCalibration | None = None
 
     @property
     def temperature(self) -> float:
@@ -121,7 +123,7 @@ class Kev:
         """Queue requests together, so that they can share a pass. Every way of asking goes through here."""
         outcomes = self.engine.submit([prepared.prompt for prepared in requests], queue_limit)
         return [
-            mapped(outcome, partial(Result, prepared, temperature=self.temperature))
+            mapped(outcome, partial(Result, prepared, temperature=self.temperature, calibration=self.calibration))
             for prepared, outcome in zip(requests, outcomes, strict=True)
         ]
 
@@ -183,6 +185,8 @@ class Kev:
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]
     ) -> PreparedRequest:
         prompt = self.encoder.encode(request.state, questions, orders)
+        if self.calibration:
+            prompt = replace(prompt, wants_hidden=True)
         self.engine.prefetch(prompt)
         return PreparedRequest(request, questions, orders, prompt, self.encoder)
 

@@ -18,6 +18,7 @@ from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.runner import Runner
 from kev_mlx.kev import Kev
 from kev_mlx.models import Backbone
+from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.settings import Settings
 
@@ -63,7 +64,8 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 
     engine = on_mlx_thread(build)
     converted.require_unchanged()
-    return Kev(converted.manifest, settings, encoder, engine, converted.fingerprint)
+    calibration = LocalCalibration.from_head(converted.head_tensors)
+    return Kev(converted.manifest, settings, encoder, engine, converted.fingerprint, calibration)
 
 
 def start_engine(

@@ -8,7 +8,8 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_mlx.engine.job import Outcome
+from kev_mlx.engine.job import Floats, Outcome
+from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request, Score
@@ -42,10 +43,24 @@ class Result:
     prepared: PreparedRequest
     outcome: Outcome
     temperature: float
+    calibration: LocalCalibration | None = None
 
     @cached_property
     def logits(self) -> dict[str, Doubles]:
         """[orders, options] for each question, at temperature 1, with the options back in the request's order."""
+        if self.calibration is None:
+            return self.head_logits
+        return {name: z * self.calibration.factors(self.option_rows[name]) for name, z in self.head_logits.items()}
+
+    @cached_property
+    def option_rows(self) -> dict[str, Floats]:
+        """[orders, H] for each question: the mean of its options' read-out rows. The prompt must want hidden rows."""
+        rows = (hidden[0] for hidden in self.outcome.hidden)
+        return {name: np.stack(list(islice(rows, len(orders)))) for name, orders in self.prepared.orders.items()}
+
+    @cached_property
+    def head_logits(self) -> dict[str, Doubles]:
+        """`logits` before a local calibration scales them."""
         branches, logits = iter(self.outcome.logits), {}
         for name, orders in self.prepared.orders.items():
             logits[name] = np.empty((len(orders), len(orders[0])))

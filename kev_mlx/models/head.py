@@ -7,6 +7,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from kev_convert.formats.head import pointer_tensors
+
 
 class PointerHead(nn.Module):
     def __init__(self, hidden: int, width: int) -> None:
@@ -18,7 +20,7 @@ class PointerHead(nn.Module):
     def from_weights(cls, weights: Mapping[str, mx.array]) -> Self:
         width, hidden = weights["q.weight"].shape
         head = cls(hidden, width)
-        head.load_weights(list(weights.items()))
+        head.load_weights(list(pointer_tensors(weights).items()))
         return head
 
     def __call__(self, readouts: mx.array, option_counts: Sequence[int]) -> mx.array:

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from kev_convert.formats.torch_file import read_torch_file, write_torch_file
 from kev_convert.geometry import Shapes
 
 HEAD = "head.pt"
+# Begins the names of a local calibration's tensors. They lie among the head's, so that code which cannot apply them,
+# such as upstream Kev, refuses the model.
+LOCAL = "local."
 DEMO_BASE = "none: a toy trained from random weights, not Kev"  # the base of the demo and of all made from it
 _FIELDS: dict[str, type | tuple[type, ...]] = {
     "base": str,
@@ -39,6 +42,7 @@ _RELEASED_SHA256 = {
     "8e1dab2c8e3664f6fee843e0257d57946c25e0210c61901ea77e71761f4244e1",
     "7968f17b03479c1ef9d1c0f3ab8a15e31ecb441cf40691b07ee945ab554d45ad",
 }
+Tensor = TypeVar("Tensor")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,11 @@ def head_shapes(head_dim: int, hidden_size: int) -> Shapes:
     return {"q.weight": matrix, "q.bias": bias, "k.weight": matrix, "k.bias": bias}
 
 
+def pointer_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A head without its local calibration."""
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(LOCAL)}
+
+
 def checked_temperature(temperature: float, where: object) -> float:
     if not 0 < temperature < math.inf:
         raise CheckpointError(f"The temperature of {where} is {temperature}; it must be a positive number.")
@@ -69,8 +78,12 @@ def checked_temperature(temperature: float, where: object) -> float:
 
 
 def checked_head(tensors: Mapping[str, Any], hidden_size: int, path: Path) -> dict[str, Array]:
-    """The four tensors in fp32, if they are sound and fit a backbone of this width."""
+    """The tensors in fp32, if they are sound and fit a backbone of this width."""
     expected = head_shapes(np.size(tensors.get("q.bias", ())), hidden_size)
+    if count := np.size(tensors.get(f"{LOCAL}skills", ())):
+        row = (hidden_size,)
+        local = {"mean": row, "spread": row, "neighbours": (count, *row), "skills": (count,), "curve": (2,)}
+        expected |= {LOCAL + name: shape for name, shape in local.items()}
     if set(tensors) != set(expected):
         raise CheckpointError(f"The head in {path} holds {list(tensors)}; it must hold {list(expected)}.")
     for name, shape in expected.items():
