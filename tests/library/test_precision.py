@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
+from kev_kernels.ops import OPS
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import ModelError
 from kev_mlx.models import DiskEmbedding
@@ -17,7 +18,7 @@ TRIGGER = "9"
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("bits", [None, 8])
 def test_every_matmul_has_16_bit_operands_and_all_else_is_fp32(name, dtype, bits, monkeypatch):
-    kev, operands = golden.load(name, dtype=dtype, bits=bits), set()
+    kev, operands = golden.load(name, dtype=dtype, bits=bits, route=OPS), set()
     for kind in (Linear, QuantizedLinear):
 
         def spy(layer, x, call=kind.__call__):
@@ -42,7 +43,7 @@ def test_the_lines_that_only_a_gpu_runs_give_the_same_answers(name, dtype, bits,
     expected = [golden.probabilities(plain, request)[0] for request in requests]
     for module in ("kev_kernels.ops.elementwise", "kev_mlx.models.linear", "kev_mlx.engine.runner"):
         monkeypatch.setattr(f"{module}.on_gpu", lambda: True)
-    forced = golden.load(name, dtype=dtype, bits=bits)
+    forced = golden.load(name, dtype=dtype, bits=bits, route=OPS)
     found = [golden.probabilities(forced, request)[0] for request in requests]
     np.testing.assert_allclose(found, expected, atol=tolerance)
 
