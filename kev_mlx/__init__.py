@@ -12,6 +12,10 @@ from kev_mlx.errors import BusyError, CheckpointError, KevError, ModelError, Req
 from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 if TYPE_CHECKING:
+    from kev_mlx.evaluation.compare import compare
+    from kev_mlx.evaluation.comparison import Comparison
+    from kev_mlx.evaluation.evaluate import evaluate
+    from kev_mlx.evaluation.summary import Evaluation
     from kev_mlx.kev import Kev
     from kev_mlx.loading import load
     from kev_mlx.protocol.request import Choice, Noul, Request, Score
@@ -25,6 +29,8 @@ __all__ = [
     "CheckpointError",
     "Choice",
     "ChoiceAnswer",
+    "Comparison",
+    "Evaluation",
     "Kev",
     "KevError",
     "ModelError",
@@ -38,9 +44,15 @@ __all__ = [
     "ScoreAnswer",
     "Settings",
     "__version__",
+    "compare",
+    "evaluate",
     "load",
 ]
 _MODULES = {
+    "evaluation.compare": ["compare"],
+    "evaluation.comparison": ["Comparison"],
+    "evaluation.evaluate": ["evaluate"],
+    "evaluation.summary": ["Evaluation"],
     "kev": ["Kev"],
     "loading": ["load"],
     "protocol.request": ["Choice", "Noul", "Request", "Score"],

@@ -1,73 +1,65 @@
-"""`kev-mlx eval`: accuracy, calibration and a threshold, on labelled requests."""
+"""`kev-mlx eval`: accuracy, calibration and a threshold for each question, on labelled rows."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from kev_mlx.cli import answerers
-from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
+from kev_mlx.cli.options import Asking, Reading, with_groups
 from kev_mlx.errors import KevError
 
 
 @with_groups
 def evaluate(
-    data: DataFile,
-    json: Json = None,
+    data: Annotated[
+        Path, Argument(metavar="DATA", help="Labelled CSV, TSV, .xlsx, JSONL or JSON; - for stdin; or a saved run.")
+    ],
+    json: Annotated[Path | None, Option("--json", metavar="FILE", help="Save the run and its figures.")] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with charts and errors.")] = None,
-    error_budget: Annotated[float, Option(metavar="SHARE", help="The error rate to recommend a threshold for.")] = 0.05,
+    errors: Annotated[Path | None, Option(metavar="FILE", help="Write all wrong answers: .csv, .tsv or .xlsx.")] = None,
+    error_budget: Annotated[
+        float | None, Option(metavar="SHARE", help="How many automated answers may be wrong. Default: 0.05.")
+    ] = None,
     group: Annotated[
         list[str] | None, Option(metavar="NAME=SOURCE,...", help="Sources to average as one group. Repeatable.")
     ] = None,
     order_check: Annotated[
-        int, Option(min=0, metavar="N", help="Ask up to N records again with their options shuffled.")
-    ] = 500,
+        int, Option(min=0, metavar="N", help="Ask up to N rows again, with their options in other orders.")
+    ] = 100,
     locked: Annotated[bool, Option("--locked", help="Let this checkpoint read this test file only once.")] = False,
     *,
     reading: Reading,
     asking: Asking,
 ) -> None:
-    """Measure how often the answers are right, and where to put the threshold.
+    """Measure how often the answers are right, and find a threshold for each question.
 
     \b
-    Example:
-      kev-mlx eval labelled.jsonl --report report.html --json run.json
+    Examples:
+      kev-mlx eval export.csv --questions questions.json --json run.json --report report.html
+      kev-mlx eval run.json --error-budget 0.1
     """
-    from kev_mlx.clients.opening import open_client
-    from kev_mlx.evaluation.answering import answer_records
-    from kev_mlx.evaluation.lock import ReadLock
-    from kev_mlx.evaluation.metrics import headline_only, source_groups
-    from kev_mlx.evaluation.order_check import check_order
-    from kev_mlx.evaluation.summary import summarize
-    from kev_mlx.records.dataset import read_labelled
-    from kev_mlx.reports.html import write_report
-    from kev_mlx.reports.tables import print_summary, say
+    from kev_mlx.evaluation.evaluate import evaluate
+    from kev_mlx.reports.errors import ErrorSheet
+    from kev_mlx.reports.evaluation import print_evaluation
+    from kev_mlx.reports.html import HtmlReport
 
-    if not 0 < error_budget < 1:
-        raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")
-    answerers.require_outputs([json, report], [data])
-    records, groups = read_labelled(data, **reading), _groups(group or [])
-    counted = headline_only(records)
-    source_groups((record.source for record in counted), groups)
-
-    with open_client(**asking) as answerer:
-        lock = ReadLock(answerer, records)
-        if locked:
-            lock.require_unread()
-        elif lock.path.exists():
-            print("This checkpoint has had its one --locked read of this file. This is another.", file=sys.stderr)
-        rows = answer_records(answerer, data, records)
-        summary = summarize(rows, groups, error_budget, check_order(answerer, data, counted, rows, order_check))
-    if locked:
-        lock.record(str(data))  # only now, so that a run that fails does not use up the read
-
-    title = f"{answerer.name} on {data.name}: {len(counted):,} records, {summary.whole.questions:,} questions"
-    answerers.write_results(json, answerers.provenance(answerer, data) | {"records": len(records)} | summary.to_json())
-    if report:
-        write_report(report, title, summary, records)
-    say(title)
-    print_summary(summary)
+    outputs = [path.resolve() for path in (json, report, errors) if path]
+    if len(set(outputs)) < len(outputs):
+        raise KevError("--json, --report and --errors would overwrite each other. Name a different file for each.")
+    pages = [kind(path, [data]) for kind, path in ((HtmlReport, report), (ErrorSheet, errors)) if path]
+    evaluation = evaluate(
+        data,
+        error_budget=error_budget,
+        groups=_groups(group or []),
+        order_check=order_check,
+        locked=locked,
+        save=json,
+        **reading,
+        **asking,
+    )
+    print_evaluation(evaluation)
+    for page in pages:
+        page.write(evaluation)
 
 
 def _groups(specifications: list[str]) -> dict[str, list[str]]:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kev_mlx.evaluation.bootstrap import paired
-from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
-from kev_mlx.evaluation.threshold import coverage_curve, share_interval
+from kev_mlx.evaluation.scored import ScoredQuestion
+from kev_mlx.evaluation.threshold import CoverageCurve, share_interval
 from kev_mlx.protocol.response import DECIMALS
 from kev_mlx.result import Doubles
 
@@ -45,31 +44,16 @@ class Disagreement:
     candidate: tuple[str, float]
 
 
-@dataclass(frozen=True)
-class Comparison:
-    overall: Agreement
-    by_question: dict[str, Agreement]
-    largest_disagreements: list[Disagreement]
+def largest_disagreements(pairs: Sequence[tuple[ScoredQuestion, ScoredQuestion]]) -> list[Disagreement]:
+    differing = ((a, b) for a, b in pairs if a.answer_key != b.answer_key)
+    return [
+        Disagreement(a.line, a.id, a.question, _distance(a, b), _verdict(a), _verdict(b))
+        for a, b in heapq.nlargest(LARGEST, differing, lambda pair: _distance(*pair))
+    ]
 
 
-def compare_answers(
-    reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion], threshold: float
-) -> Comparison:
-    first, second = paired(reference, candidate)
-    pairs = list(zip(first, second, strict=True))
-    largest = heapq.nlargest(LARGEST, ((a, b) for a, b in pairs if a.answer != b.answer), lambda pair: _distance(*pair))
-    return Comparison(
-        _agreement(pairs, threshold),
-        {
-            name: _agreement([pairs[index] for index in found], threshold)
-            for name, found in indices_by(first, lambda row: row.question).items()
-        },
-        [Disagreement(a.line, a.id, a.question, _distance(a, b), _verdict(a), _verdict(b)) for a, b in largest],
-    )
-
-
-def _agreement(pairs: Sequence[tuple[ScoredQuestion, ScoredQuestion]], threshold: float) -> Agreement:
-    same = np.array([a.answer == b.answer for a, b in pairs], float)
+def agreement(pairs: Sequence[tuple[ScoredQuestion, ScoredQuestion]], threshold: float) -> Agreement:
+    same = np.array([a.answer_key == b.answer_key for a, b in pairs], float)
     probabilities = np.array([(a.confidence, b.confidence) for a, b in pairs])
     confidences = np.array([(a.api_confidence, b.api_confidence) for a, b in pairs], float)  # None becomes NaN
     return Agreement(
@@ -88,17 +72,17 @@ def _match(values: Doubles, same: Doubles, threshold: float) -> MatchedThreshold
     share, unchanged = float((reference >= threshold).mean()), float((candidate >= threshold).mean())
     if not share:
         return MatchedThreshold(threshold, share, unchanged, None, 0.0, None)
-    thresholds, accepted, differing = coverage_curve(candidate, same)
+    thresholds, accepted, differing, _ = CoverageCurve.of(candidate, same)
     best = np.abs(accepted - (reference >= threshold).sum()).argmin()
-    agreement = float(1 - differing[best] / accepted[best])
-    return MatchedThreshold(
-        threshold, share, unchanged, float(thresholds[best]), float(accepted[best] / len(same)), agreement
-    )
+    matched_share, agreeing = float(accepted[best] / len(same)), float(1 - differing[best] / accepted[best])
+    return MatchedThreshold(threshold, share, unchanged, float(thresholds[best]), matched_share, agreeing)
 
 
 def _distance(a: ScoredQuestion, b: ScoredQuestion) -> float:
-    return sum(abs(p - q) for p, q in zip(a.probabilities, b.probabilities, strict=True)) / 2
+    """Total variation. Options are matched by name, since two wordings may list different ones."""
+    others = dict(zip(b.keys, b.probabilities, strict=True))
+    return sum(max(0.0, p - others.get(key, 0.0)) for key, p in zip(a.keys, a.probabilities, strict=True))
 
 
 def _verdict(row: ScoredQuestion) -> tuple[str, float]:
-    return row.keys[row.answer], row.confidence
+    return row.answer_key, row.confidence

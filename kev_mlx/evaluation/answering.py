@@ -9,14 +9,14 @@ from kev_convert.console import progress
 from kev_mlx.clients.client import Client, Reply, is_probability, probabilities_in
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import ScoredQuestion, score_logits, score_probabilities
-from kev_mlx.records.files import at_line, refuse_lines
+from kev_mlx.records.files import at_line, excerpt, refuse_lines
 from kev_mlx.records.record import Record
 
 
 def answer_records(
     client: Client, path: object, records: Sequence[Record], activity: str = "Answering"
 ) -> list[ScoredQuestion]:
-    """A row for every question. A record that cannot be answered is an error, before any runs if it can be seen."""
+    """Score every question. A record that cannot be answered is an error, before any runs if it can be seen."""
     prepared, refused = [], []
     for record in records:
         try:
@@ -31,12 +31,21 @@ def answer_records(
         for record, reply in zip(records, replies, strict=True):
             if isinstance(reply, KevError):
                 raise KevError(at_line(path, record.line, reply))
-            rows += rows_from_reply(record, reply, client.temperature)
+            rows += score_reply(record, reply, client.temperature)
             advance(1)
     return rows
 
 
-def rows_from_reply(record: Record, reply: Reply, temperature: float = 1.0) -> list[ScoredQuestion]:
+def identify(client: Client, records: Sequence[Record]) -> dict[str, Any]:
+    """The model that answers these records. A request can name another of a server's models than its default."""
+    names = {client.fingerprint_for(record.request): record.request.model for record in records}
+    if names.keys() == {client.fingerprint}:
+        return client.identity()
+    name = f"{excerpt(' and '.join(sorted(names.values())), 200)} at {client.checkpoint['url']}"
+    return {"model": name, "fingerprint": "+".join(sorted(names)), "demo": False}
+
+
+def score_reply(record: Record, reply: Reply, temperature: float = 1.0) -> list[ScoredQuestion]:
     if reply.logits is None:
         rows = score_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
     else:
@@ -45,11 +54,11 @@ def rows_from_reply(record: Record, reply: Reply, temperature: float = 1.0) -> l
     return [replace(row, api_confidence=c) if is_probability(c) else row for row, c in zip(rows, given, strict=True)]
 
 
-def logged_rows(path: object, records: Sequence[Record], responses: Sequence[Any]) -> list[ScoredQuestion]:
+def score_responses(path: object, records: Sequence[Record], responses: Sequence[Any]) -> list[ScoredQuestion]:
     rows, errors = [], []
     for record, response in zip(records, responses, strict=True):
         try:
-            rows += rows_from_reply(record, Reply(response))
+            rows += score_reply(record, Reply(response))
         except KevError as error:
             errors.append((record.line, error))
     if errors:

@@ -1,13 +1,13 @@
 """95% intervals from resampling whole groups within each source, and paired differences between two runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from kev_mlx.errors import KevError
 from kev_mlx.evaluation.metrics import Statistic, Values, number, over_tasks, overall
+from kev_mlx.evaluation.pairing import paired
 from kev_mlx.evaluation.scored import ScoredQuestion, clusters_by_source
 from kev_mlx.result import Doubles
 
@@ -45,7 +45,11 @@ def paired_differences(
 ) -> dict[str, Difference]:
     """For each metric that both runs have: as the mean over tasks or, without `macro`, pooled over all rows."""
     reference, candidate = paired(reference, candidate)
-    before, after = map(over_tasks if macro else overall, (reference, candidate))
+    return differences(reference, *map(over_tasks if macro else overall, (reference, candidate)))
+
+
+def differences(reference: Sequence[ScoredQuestion], before: Statistic, after: Statistic) -> dict[str, Difference]:
+    """Between one statistic of the reference's questions and the same statistic of their pairs."""
 
     def change(weights: Doubles) -> Values:
         old = before(weights)
@@ -63,24 +67,6 @@ def paired_differences(
         for name, (value, span) in changes.items()
         if value is not None and span is not None
     }
-
-
-def paired(
-    reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion]
-) -> tuple[list[ScoredQuestion], list[ScoredQuestion]]:
-    """Both runs in one order, with the reference's sources, groups and tasks. They must be of the same questions."""
-    if len(reference) != len(candidate):
-        raise KevError(f"The runs are not of the same requests: {len(reference):,} and {len(candidate):,} questions.")
-    first, second = (
-        sorted(rows, key=lambda row: (row.id, row.question, row.digest)) for rows in (reference, candidate)
-    )
-    for index, (a, b) in enumerate(zip(first, second, strict=True)):
-        for field in ("id", "question", "keys", "digest", "label"):
-            if getattr(a, field) != getattr(b, field):
-                what = "state or wording" if field == "digest" else field
-                raise KevError(f"The runs are not of the same requests: line {a.line}, {a.question!r}: other {what}.")
-        second[index] = replace(b, source=a.source, group=a.group, task=a.task, variant=a.variant)
-    return first, second
 
 
 def _weights(rows: Sequence[ScoredQuestion]) -> Iterator[Doubles]:

@@ -1,35 +1,44 @@
 """A note that a checkpoint has read a test file, so that nobody picks the best of many tries by accident."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from kev_convert import home
+from kev_convert.files import home
 from kev_mlx.clients.client import Client
 from kev_mlx.errors import KevError
-from kev_mlx.records.record import Record, digest
+from kev_mlx.records.dataset import Dataset
+from kev_mlx.records.record import digest
 
 
 class ReadLock:
     """Follows content, not names: a renamed, reordered or resaved file is the same test, at any precision."""
 
-    def __init__(self, answerer: Client, records: Sequence[Record]) -> None:
-        self._model = answerer.name
-        requests = sorted(record.digest for record in records)
-        self.path = home() / "test-reads" / f"{digest([answerer.checkpoint, requests])}.json"
+    def __init__(self, client: Client, dataset: Dataset) -> None:
+        self._model, self._data = client.name, dataset.name
+        requests = sorted(record.digest for record in dataset)
+        self.path = home() / "test-reads" / f"{digest([client.checkpoint, requests])}.json"
 
     def require_unread(self) -> None:
         if self.path.exists():
             raise self._refusal()
 
-    def record(self, data: str) -> None:
-        """Of two runs that overlap, only the first gets past this."""
+    @contextmanager
+    def spend(self) -> Iterator[None]:
+        """Note the read, and take the note back if the block fails. Of two runs that overlap, only one enters."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with self.path.open("x", encoding="utf-8") as file:
-                json.dump({"model": self._model, "data": data, "time": datetime.now(UTC).isoformat()}, file)
+            self.path.touch(exist_ok=False)
         except FileExistsError:
             raise self._refusal() from None
+        try:
+            note = {"model": self._model, "data": self._data, "time": datetime.now(UTC).isoformat()}
+            self.path.write_text(json.dumps(note), encoding="utf-8")
+            yield
+        except BaseException:
+            self.path.unlink()
+            raise
 
     def _refusal(self) -> KevError:
         return KevError(

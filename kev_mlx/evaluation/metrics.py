@@ -33,6 +33,13 @@ def metrics(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> dic
     return {name: number(value[0]) for name, value in overall(rows, groups)(np.ones((1, len(rows)))).items()}
 
 
+def uniform_metrics(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> dict[str, float]:
+    """The log scores of uniform guessing, which gives every option the same probability."""
+    losses = np.log([len(row.keys) for row in rows])
+    [macro] = _macro_score(rows, losses, groups)(np.ones((1, len(rows))))
+    return {"nll": float(losses.mean()), "exp_neg_macro_nll": float(macro)}
+
+
 def headline_only(items: Iterable[Item]) -> list[Item]:
     if not (chosen := [item for item in items if item.headline]):
         raise KevError('Nothing to measure: every record has a variant other than "clean" or the source "unknowable".')
@@ -41,14 +48,35 @@ def headline_only(items: Iterable[Item]) -> list[Item]:
 
 def overall(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> Statistic:
     """The pooled metrics, and the score that weighs sources and their groups equally."""
-    pooled, losses = Scores(rows), np.array([_nll(row) for row in rows])
+    pooled, macro = Scores(rows), _macro_score(rows, np.array([log_loss(row) for row in rows]), groups)
+    return lambda weights: pooled(weights) | {"exp_neg_macro_nll": macro(weights)}
+
+
+def _macro_score(
+    rows: Sequence[ScoredQuestion], losses: Doubles, groups: Groups | None
+) -> Callable[[Doubles], Doubles]:
+    """exp(−loss), averaged within each source, then over a group's sources, then over the groups."""
     sources = {source: np.array(found) for source, found in indices_by(rows, lambda row: row.source).items()}
     grouped = source_groups(sources, groups)
 
-    def measure(weights: Doubles) -> Values:
+    def measure(weights: Doubles) -> Doubles:
         nll = {name: ratio(weights[:, at] @ losses[at], weights[:, at].sum(1)) for name, at in sources.items()}
-        macro = np.mean([np.mean([nll[source] for source in group], 0) for group in grouped], 0)
-        return pooled(weights) | {"exp_neg_macro_nll": np.exp(-macro)}
+        score: Doubles = np.exp(-np.mean([np.mean([nll[source] for source in group], 0) for group in grouped], 0))
+        return score
+
+    return measure
+
+
+def accuracy_by_question(rows: Sequence[ScoredQuestion]) -> Statistic:
+    questions = indices_by(rows, lambda row: row.question)
+    order = np.concatenate(list(questions.values()))
+    firsts = np.cumsum([0, *map(len, questions.values())])[:-1]
+    correct = confidence_and_correct(rows)[1][order]
+
+    def measure(weights: Doubles) -> Values:
+        weights = weights.take(order, 1)
+        accuracies = ratio(np.add.reduceat(weights * correct, firsts, 1), np.add.reduceat(weights, firsts, 1))
+        return dict(zip(questions, accuracies.T, strict=True))
 
     return measure
 
@@ -114,7 +142,7 @@ class Scores:
 
 
 def confidence_and_correct(rows: Sequence[ScoredQuestion]) -> tuple[Doubles, Doubles]:
-    return np.array([row.confidence for row in rows]), np.array([row.answer == row.label for row in rows], float)
+    return np.array([row.confidence for row in rows]), np.array([row.correct for row in rows], float)
 
 
 def confidence_bins(confidence: Doubles) -> NDArray[np.intp]:
@@ -135,7 +163,7 @@ def number(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def _nll(row: ScoredQuestion) -> float:
+def log_loss(row: ScoredQuestion) -> float:
     assert row.label is not None
     return -math.log(max(row.probabilities[row.label], FLOOR if row.logits is None else sys.float_info.min))
 
@@ -143,11 +171,11 @@ def _nll(row: ScoredQuestion) -> float:
 def _terms(row: ScoredQuestion) -> tuple[float, ...]:
     """What the row adds to each sum of `Scores`."""
     assert row.label is not None
-    p, label, confidence, correct = row.probabilities, row.label, row.confidence, row.answer == row.label
+    p, label, confidence, correct = row.probabilities, row.label, row.confidence, row.correct
     brier = sum((value - (index == label)) ** 2 for index, value in enumerate(p))
     sure, is_score, distance, ranked = confidence >= CONFIDENT, row.type == "score", 0.0, 0.0
     if is_score:
         distance = abs(sum(level * value for level, value in enumerate(p)) - label)
         ranked = sum((below - (level >= label)) ** 2 for level, below in enumerate(accumulate(p[:-1])))
         ranked /= max(1, len(p) - 1)
-    return confidence, correct, _nll(row), brier, sure, sure and not correct, is_score, distance, ranked
+    return confidence, correct, log_loss(row), brier, sure, sure and not correct, is_score, distance, ranked

@@ -1,57 +1,63 @@
 """How often the order of a choice question's options changes its answer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from random import Random
 from statistics import fmean
 
-from kev_mlx.clients.client import Client
-from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.threshold import share_interval
+from kev_mlx.protocol.orders import shuffled_orders
+from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Choice
-from kev_mlx.records.record import Record, parse_record
+from kev_mlx.records.record import Record
+
+ORDERS = 6  # with the given one; all that three options have
 
 
 @dataclass(frozen=True)
 class OrderCheck:
     questions: int
-    changed: int
+    changed: int  # questions with another answer in some other order
     changed_rate: float
     interval: tuple[float, float]
-    mean_shift: float  # of each question's most moved probability
+    mean_shift: float  # of the most moved probability, over the orders tried
     worst_shift: float
 
 
 def check_order(
-    answerer: Client, path: Path, records: Sequence[Record], rows: Sequence[ScoredQuestion], most_records: int
+    answer: Callable[[Sequence[Record]], list[ScoredQuestion]],
+    records: Sequence[Record],
+    scored: Sequence[ScoredQuestion],
+    max_records: int,
 ) -> OrderCheck | None:
-    """Ask the choice questions of a sample of records again, with their options shuffled. None if there are none."""
-    random, first = Random(0), {(row.line, row.question): row for row in rows}
+    """Ask the choice questions of a sample of records again, in other orders. None if there are none."""
     eligible = [record for record in records if _choices(record)]
-    if not (sample := random.sample(eligible, min(most_records, len(eligible)))):
+    if not (sample := Random(0).sample(eligible, min(max_records, len(eligible)))):
         return None
-    changed, shifts = 0, []
-    for row in answer_records(answerer, path, [_shuffled(record, random) for record in sample], "Shuffling"):
-        before = first[row.line, row.question]
-        changed += row.keys[row.answer] != before.keys[before.answer]
-        after = dict(zip(row.keys, row.probabilities, strict=True))
+    original = {(one.line, one.question): one for one in scored}
+    changed, shifts = set(), []
+    for one in answer([other for seed, record in enumerate(sample) for other in _reordered(record, seed)]):
+        before, after = original[one.line, one.question], dict(zip(one.keys, one.probabilities, strict=True))
+        if after[before.answer_key] < one.confidence:  # a tie is no change
+            changed.add((one.line, one.question))
         shifts.append(max(abs(after[key] - p) for key, p in zip(before.keys, before.probabilities, strict=True)))
-    count = len(shifts)
-    return OrderCheck(count, changed, changed / count, share_interval(changed, count), fmean(shifts), max(shifts))
+    count, changes = sum(len(_choices(record)) for record in sample), len(changed)
+    return OrderCheck(count, changes, changes / count, share_interval(changes, count), fmean(shifts), max(shifts))
 
 
 def _choices(record: Record) -> dict[str, Choice]:
     return {name: q for name, q in record.request.questions.items() if isinstance(q, Choice) and len(q.criteria) > 1}
 
 
-def _shuffled(record: Record, random: Random) -> Record:
-    questions = {}
+def _reordered(record: Record, seed: int) -> Iterator[Record]:
+    """A record for each further order, with those choice questions that have so many."""
+    turns: dict[int, dict[str, Choice]] = {}
     for name, question in _choices(record).items():
-        keys = list(question.criteria)
-        while keys == list(question.criteria):
-            random.shuffle(keys)
-        questions[name] = question.model_copy(update={"criteria": {key: question.criteria[key] for key in keys}})
-    data = record.request.model_dump(exclude_unset=True, exclude={"questions"}) | {"questions": questions}
-    return parse_record(data, 0, record.line, labelled=False)
+        options = list(question.criteria.items())
+        for turn, order in enumerate(shuffled_orders(len(options), ORDERS, seed, distinct=True)[1:]):
+            criteria = dict(options[index] for index in order)
+            turns.setdefault(turn, {})[name] = question.model_copy(update={"criteria": criteria})
+    for questions in turns.values():
+        request = record.request.model_copy(update={"questions": questions})
+        yield replace(record, request=request, questions=render_questions(questions), labels={})

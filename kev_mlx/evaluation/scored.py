@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kev_mlx.records.record import Record, is_headline
+from kev_mlx.records.record import Record, digest, is_headline
 from kev_mlx.result import Doubles, softmax
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0
@@ -33,10 +33,23 @@ class ScoredQuestion:
     variant: str = "clean"
     line: int = 0
     digest: str = ""  # of the request
+    state_digest: str = ""  # of its state alone, by which two wordings are paired
 
     @property
     def answer(self) -> int:
         return self.probabilities.index(self.confidence)
+
+    @property
+    def answer_key(self) -> str:
+        return self.keys[self.answer]
+
+    @property
+    def label_key(self) -> str | None:
+        return None if self.label is None else self.keys[self.label]
+
+    @property
+    def correct(self) -> bool:
+        return self.answer == self.label
 
     @property
     def confidence(self) -> float:
@@ -62,7 +75,7 @@ def score_probabilities(
     record: Record, probabilities: Mapping[str, Sequence[float]], temperature: float = 1.0
 ) -> list[ScoredQuestion]:
     """A row for each of the record's questions, from its probabilities in option order."""
-    rows, digest = [], record.digest
+    rows, request_digest, state_digest = [], record.digest, digest(record.state_text)
     for name, question in record.questions.items():
         label, total = record.labels.get(name), math.fsum(probabilities[name])
         rows.append(
@@ -79,7 +92,8 @@ def score_probabilities(
                 group=record.group,
                 variant=record.variant,
                 line=record.line,
-                digest=digest,
+                digest=request_digest,
+                state_digest=state_digest,
             )
         )
     return rows
@@ -91,6 +105,11 @@ def score_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: f
     probabilities = {name: softmax(values / temperature).mean(0).tolist() for name, values in raw.items()}
     rows = score_probabilities(record, probabilities, temperature)
     return [replace(row, logits=raw[row.question].tolist()) for row in rows]
+
+
+def own_id(name: str) -> str:
+    """Nothing, if the row had no id and was given its position."""
+    return "" if name.startswith("custom/") else name
 
 
 def indices_by(rows: Iterable[ScoredQuestion], key: Callable[[ScoredQuestion], str]) -> dict[str, list[int]]:

@@ -1,98 +1,103 @@
-"""All that `eval` finds in a run. With its rows, this is the saved run that `compare` reads."""
+"""All that `evaluate` finds in a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 
-from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Estimate, estimate
-from kev_mlx.evaluation.metrics import Groups, Scores, headline_only, metrics, overall
-from kev_mlx.evaluation.order_check import OrderCheck
+from kev_mlx.evaluation.metrics import Groups, Scores, headline_only, metrics, overall, uniform_metrics
+from kev_mlx.evaluation.questions import QuestionResult, question_result
+from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.evaluation.threshold import Recommendation, recommend
-from kev_mlx.records.files import read_object
+from kev_mlx.records.dataset import Dataset
+from kev_mlx.records.record import Record
 
-HEADLINE = {
-    "acc": "share of answers that are right",
-    "nll": "mean negative log-probability of the label",
-    "brier": "squared error of the probabilities",
-    "ece": "gap between confidence and accuracy",
-    "confident_error_rate": "share wrong at 0.9 or more",
-    "coverage_at_5pct_error": "share automated at 5% error, in sample",
-    "score_mae": "score questions' error, in levels",
-    "exp_neg_macro_nll": "exp(−NLL), sources weighing equally",
-}
+BREAKDOWNS = ("type", "source", "task")
 
 
 @dataclass(frozen=True)
 class Slice:
+    """The metrics of some of the questions."""
+
     questions: int
     estimates: dict[str, Estimate]
+    uniform: dict[str, float]  # the log scores of uniform guessing
 
-    def to_json(self) -> dict[str, Any]:
+    def flat(self) -> dict[str, Any]:
         values = {name: found.value for name, found in self.estimates.items()}
         intervals = {name: found.interval for name, found in self.estimates.items()}
-        return {"questions": self.questions, **values, "intervals": intervals}
+        return {"questions": self.questions, **values, "intervals": intervals, "uniform": self.uniform}
 
 
 @dataclass(frozen=True)
-class Summary:
-    rows: Sequence[ScoredQuestion]
-    whole: Slice
+class Evaluation:
+    run: Run
+    by_question: dict[str, QuestionResult]
+    overall: Slice
     slices: dict[str, dict[str, Slice]]  # by type, source and task
-    set_aside: dict[str, dict[str, Any]]  # the rows outside the headline figures, by variant or source
-    recommendation: Recommendation
-    order_check: OrderCheck | None
+    set_aside: dict[str, dict[str, Any]]  # questions outside the other figures, by variant or source
+    recommendation: Recommendation  # for all questions pooled, which promises nothing about any one of them
+    dataset: Dataset | None  # None for a saved run, which holds no states
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            **self.whole.to_json(),
-            **{f"by_{by}": {name: s.to_json() for name, s in found.items()} for by, found in self.slices.items()},
+    @cached_property
+    def records(self) -> dict[int, Record]:
+        """By line."""
+        return {record.line: record for record in self.dataset or ()}
+
+    @property
+    def errors(self) -> list[ScoredQuestion]:
+        """The wrong answers, surest first."""
+        return sorted(
+            (one for one in self.run.rows if one.headline and not one.correct), key=lambda one: -one.confidence
+        )
+
+    def to_json(self) -> bytes:
+        """The saved run."""
+        figures = {
+            **self.run.model_dump(exclude={"rows", "error_budget"}),
+            **self.overall.flat(),
+            "by_question": self.by_question,
+            **{f"by_{by}": {name: part.flat() for name, part in found.items()} for by, found in self.slices.items()},
             "set_aside": self.set_aside,
             "recommendation": self.recommendation,
-            "order_check": self.order_check,
-            "rows": self.rows,
+            "rows": self.run.rows,
         }
+        return to_json(figures, indent=2) + b"\n"
 
 
-def summarize(
-    rows: Sequence[ScoredQuestion],
-    groups: Groups | None = None,
-    budget: float = 0.05,
-    order_check: OrderCheck | None = None,
-) -> Summary:
-    headline = headline_only(rows)
-    fields = {"type": lambda row: row.type, "source": lambda row: row.source, "task": lambda row: row.task}
-    parts = {by: {name: tuple(at) for name, at in indices_by(headline, key).items()} for by, key in fields.items()}
-    # Tasks are often the types, and one source is often the whole: measure each set of rows once.
-    everything = tuple(range(len(headline)))
+def summarize(run: Run, dataset: Dataset | None = None) -> Evaluation:
+    counted = headline_only(run.rows)
+    by_question = {
+        name: question_result([counted[index] for index in at], run.unlabelled.get(name, 0), run.error_budget)
+        for name, at in sorted(indices_by(counted, lambda one: one.question).items(), key=lambda item: item[1][0])
+    }
+    rest = [one for one in run.rows if not one.headline]
+    set_aside = {
+        name: {"questions": len(at), **metrics([rest[index] for index in at])}
+        for name, at in indices_by(rest, lambda one: one.source if one.variant == "clean" else one.variant).items()
+    }
+    whole, slices = measure(counted, run.groups)
+    return Evaluation(run, by_question, whole, slices, set_aside, recommend(counted, run.error_budget), dataset)
+
+
+def measure(
+    scored: Sequence[ScoredQuestion], groups: Groups | None = None
+) -> tuple[Slice, dict[str, dict[str, Slice]]]:
+    """The metrics with their intervals: of the whole, and of each type, source and task."""
+    parts = {by: {name: tuple(at) for name, at in indices_by(scored, attrgetter(by)).items()} for by in BREAKDOWNS}
+    # Tasks are often the types, and one source is often the whole: measure each set of questions once.
+    everything = tuple(range(len(scored)))
     distinct = list({at: None for found in parts.values() for at in found.values() if at != everything})
-    found = estimate(headline, [overall(headline, groups), *(Scores(headline, at) for at in distinct)])
-    whole, *others = (Slice(len(at), estimates) for at, estimates in zip([everything, *distinct], found, strict=True))
-    pooled = {name: value for name, value in whole.estimates.items() if name != "exp_neg_macro_nll"}
-    measured = dict(zip(distinct, others, strict=True)) | {everything: Slice(len(headline), pooled)}
-
-    rest = [row for row in rows if not row.headline]
-    aside = indices_by(rest, lambda row: row.source if row.variant == "clean" else row.variant)
-    return Summary(
-        rows,
-        whole,
-        {by: {name: measured[at] for name, at in found.items()} for by, found in parts.items()},
-        {name: {"questions": len(at), **metrics([rest[index] for index in at])} for name, at in aside.items()},
-        recommend(headline, budget),
-        order_check,
-    )
-
-
-def read_run(path: Path) -> list[ScoredQuestion]:
-    """The rows that `eval --json` saved."""
-    try:
-        rows = TypeAdapter(list[ScoredQuestion]).validate_python(read_object(path).get("rows"))
-    except ValidationError:
-        rows = []
-    if not rows or not all(r.label in range(len(r.keys)) and len(r.keys) == len(r.probabilities) for r in rows):
-        raise KevError(f"{path} is not a saved run. `kev-mlx eval DATA --json FILE` writes one.")
-    return rows
+    whole, *others = estimate(scored, [overall(scored, groups), *(Scores(scored, at) for at in distinct)])
+    pooled = {name: found for name, found in whole.items() if name != "exp_neg_macro_nll"}
+    measured = {
+        at: Slice(len(at), estimates, {"nll": uniform_metrics([scored[index] for index in at])["nll"]})
+        for at, estimates in zip([everything, *distinct], [pooled, *others], strict=True)
+    }
+    slices = {by: {name: measured[at] for name, at in found.items()} for by, found in parts.items()}
+    return Slice(len(scored), whole, uniform_metrics(scored, groups)), slices

@@ -1,57 +1,132 @@
-"""The confidence above which answers keep within an error budget."""
+"""The confidence above which answers keep within an error budget, with 95% certainty.
 
+Trying every threshold and keeping the lowest that passes a 95% test would be wrong far more often than 1 time in 20.
+So five are tried, each with an exact binomial test at 99%. The lowest that passes is then lowered one step at a time,
+until a step fails the same test. This is fixed-sequence testing from several starts.
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+from scipy.special import betaincinv
 
 from kev_mlx.evaluation.metrics import confidence_and_correct, cuts
-from kev_mlx.evaluation.scored import ScoredQuestion, folds
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.protocol.response import DECIMALS
 from kev_mlx.result import Doubles
 
-ONE_SIDED, TWO_SIDED = NormalDist().inv_cdf(0.95), NormalDist().inv_cdf(0.975)
+STARTING_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of answers automated, surest first
+CERTAINTY = 1 - 0.05 / len(STARTING_SHARES)  # of each test
+MAX_LABELS = 1_000_000  # a threshold that would take more is out of reach
+TWO_SIDED = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
 class Automated:
+    """The answers at or above a threshold."""
+
+    threshold: float
     questions: int
-    coverage: float
+    errors: int
+    coverage: float  # their share of all answers
     error_rate: float
-    error_interval: tuple[float, float]
+    error_bound: float  # the true error rate is at most this
+
+
+@dataclass(frozen=True)
+class LabelsNeeded:
+    """How many more labels would certify a threshold, if errors stayed as rare as they have been."""
+
+    more: int
+    coverage: float
 
 
 @dataclass(frozen=True)
 class Recommendation:
     error_budget: float
-    threshold: float | None  # None if the data show no threshold to be safe
-    in_sample: Automated | None
-    out_of_sample: Automated | None  # each fold at the threshold chosen on the others
-    holds: bool  # out of sample
+    threshold: float | None  # None if none can be certified
+    in_sample: Automated | None  # at that threshold
+    table: list[Automated]  # at the starting thresholds and that one, highest first
+    labels_needed: LabelsNeeded | None  # None if there is a threshold, or if more labels would not give one
+    too_inaccurate: bool  # the labels show that even the surest answers break the budget
 
 
-def recommend(rows: Sequence[ScoredQuestion], budget: float) -> Recommendation:
-    confidence, correct = confidence_and_correct(rows)
-    confidence = confidence.round(DECIMALS)  # the threshold will be applied to responses
-    if (threshold := _lowest_safe(confidence, correct, budget)) is None:
-        return Recommendation(budget, None, None, None, False)
-    fold_of, accepted = folds(rows), np.zeros(len(rows), bool)
-    for fold in np.unique(fold_of):
-        held = fold_of == fold
-        if (chosen := _lowest_safe(confidence[~held], correct[~held], budget)) is not None:
-            accepted[held] = confidence[held] >= chosen
-    check = _automated(accepted, correct)
-    holds = check is not None and check.error_rate <= budget
-    return Recommendation(budget, threshold, _automated(confidence >= threshold, correct), check, holds)
+class CoverageCurve(NamedTuple):
+    """One entry for each possible threshold, highest first."""
+
+    thresholds: Doubles
+    accepted: Doubles
+    errors: Doubles
+    independent: Doubles  # how many independent answers the accepted ones are worth
+
+    @classmethod
+    def of(cls, confidence: Doubles, correct: Doubles, groups: Sequence[object] | None = None) -> "CoverageCurve":
+        confidence = confidence.round(DECIMALS)  # thresholds are applied to responses
+        order = np.argsort(-confidence)
+        ends = cuts(confidence[order])
+        accepted = ends.astype(np.float64) + 1
+        independent = accepted if groups is None else _effective_sizes([groups[index] for index in order])[ends]
+        return cls(confidence[order][ends], accepted, (1 - correct[order]).cumsum()[ends], independent)
+
+    @property
+    def starts(self) -> list[int]:
+        counts = np.multiply(STARTING_SHARES, self.accepted[-1]).round(6)
+        return sorted(set(np.searchsorted(self.accepted, counts).tolist()))
+
+    def bounds(self, at: slice | list[int] | int) -> Doubles:
+        return error_bound(self.errors[at] / self.accepted[at], self.independent[at])
+
+    def point(self, index: int) -> Automated:
+        count, errors = int(self.accepted[index]), int(self.errors[index])
+        coverage, bound = count / int(self.accepted[-1]), float(self.bounds(index))
+        return Automated(float(self.thresholds[index]), count, errors, coverage, errors / count, bound)
+
+    def lowest_certified(self, budget: float) -> int | None:
+        if not (passed := [start for start in self.starts if self.bounds(start) <= budget]):
+            return None
+        passing = np.logical_and.accumulate(self.bounds(slice(passed[-1], None)) <= budget)
+        return passed[-1] + int(passing.sum()) - 1
 
 
-def coverage_curve(confidence: Doubles, correct: Doubles) -> tuple[Doubles, Doubles, Doubles]:
-    """Each threshold from the highest down, how many rows it accepts, and how many of those are wrong."""
-    order = np.argsort(-confidence)
-    ends = cuts(confidence[order])
-    return confidence[order][ends], (ends + 1).astype(np.float64), (1 - correct[order]).cumsum()[ends]
+def choose_threshold(confidence: Doubles, correct: Doubles, budget: float) -> float | None:
+    """For independent answers. Those with `round(confidence, 4) >= threshold` keep within the budget."""
+    curve = CoverageCurve.of(confidence, correct)
+    return None if (index := curve.lowest_certified(budget)) is None else float(curve.thresholds[index])
+
+
+def coverage_curve(scored: Sequence[ScoredQuestion]) -> CoverageCurve:
+    return CoverageCurve.of(*confidence_and_correct(scored), [(one.source, one.group) for one in scored])
+
+
+def recommend(scored: Sequence[ScoredQuestion], budget: float) -> Recommendation:
+    curve = coverage_curve(scored)
+    starts = curve.starts
+    if (index := curve.lowest_certified(budget)) is not None:
+        chosen, table = curve.point(index), [curve.point(at) for at in sorted({*starts, index})]
+        return Recommendation(budget, chosen.threshold, chosen, table, None, False)
+    estimates = [needed for start in starts if (needed := _labels_needed(curve, start, budget))]
+    fewest = min(estimates, key=lambda needed: needed.more, default=None)
+    lowest_rates = wilson(curve.errors / curve.accepted * curve.independent, curve.independent)[0][starts]
+    too_inaccurate = bool((lowest_rates > budget).all() and curve.errors[starts[0]] > 1)
+    return Recommendation(budget, None, None, [curve.point(start) for start in starts], fewest, too_inaccurate)
+
+
+def error_bound(rate: ArrayLike, count: ArrayLike) -> Doubles:
+    """The one-sided Clopper-Pearson bound on an error rate that was seen in `count` independent answers."""
+    errors, right = np.multiply(rate, count), np.multiply(np.subtract(1, rate), count)
+    return np.where(right > 0, betaincinv(errors + 1, right, CERTAINTY), 1.0)
+
+
+def fewest_labels(budget: float) -> int:
+    """How many answers above a threshold it takes to certify it, when none is wrong."""
+    return math.ceil(math.log(1 - CERTAINTY) / math.log1p(-budget))
 
 
 def wilson(count: ArrayLike, total: ArrayLike, z: float = TWO_SIDED) -> tuple[Doubles, Doubles]:
@@ -66,15 +141,22 @@ def share_interval(count: int, total: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _lowest_safe(confidence: Doubles, correct: Doubles, budget: float) -> float | None:
-    """The cut that only just meets the budget here would miss it on new data half the time, so bound the error."""
-    thresholds, accepted, errors = coverage_curve(confidence, correct)
-    safe = thresholds[wilson(errors, accepted, ONE_SIDED)[1] <= budget]
-    return float(safe[-1]) if len(safe) else None
+def _labels_needed(curve: CoverageCurve, index: int, budget: float) -> LabelsNeeded | None:
+    point, labels = curve.point(index), int(curve.accepted[-1])
+
+    def enough(more: int) -> bool:
+        return bool(error_bound(point.error_rate, curve.independent[index] * (1 + more / labels)) <= budget)
+
+    return (
+        LabelsNeeded(bisect_left(range(MAX_LABELS), True, key=enough), point.coverage) if enough(MAX_LABELS) else None
+    )
 
 
-def _automated(accepted: NDArray[np.bool_], correct: Doubles) -> Automated | None:
-    if not (count := int(accepted.sum())):
-        return None
-    errors = count - int(correct[accepted].sum())
-    return Automated(count, count / len(accepted), errors / count, share_interval(errors, count))
+def _effective_sizes(groups: Sequence[object]) -> Doubles:
+    """Kish's effective size of the first 1, 2, 3... answers, as if a group's were all right or all wrong together."""
+    sizes, growth = Counter[object](), []
+    for group in groups:
+        growth.append(2 * sizes[group] + 1)  # of the sum of squared group sizes
+        sizes[group] += 1
+    effective: Doubles = np.arange(1.0, len(groups) + 1) ** 2 / np.cumsum(growth)
+    return effective

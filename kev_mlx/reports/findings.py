@@ -1,53 +1,163 @@
-"""Results in words and figures, the same in the terminal and in the report."""
+"""An evaluation in plain words, the same in the terminal and in the HTML report."""
 
-from kev_mlx.evaluation.bootstrap import Estimate
-from kev_mlx.evaluation.summary import HEADLINE, Slice, Summary
-from kev_mlx.evaluation.threshold import Recommendation
+import math
+from pathlib import PurePath
+
+from kev_mlx.evaluation.bootstrap import FEWEST_GROUPS, Estimate
+from kev_mlx.evaluation.questions import QuestionResult
+from kev_mlx.evaluation.saved import Run
+from kev_mlx.evaluation.summary import Evaluation, Slice
+from kev_mlx.evaluation.threshold import Recommendation, fewest_labels
+from kev_mlx.records.files import excerpt
 from kev_mlx.reports.table import span
 
+MAX_QUESTIONS = 12  # shown in detail
+MAX_SOURCES = 5  # named in a sentence
+MAX_USEFUL_BUDGET = 0.25
+HEADLINE = {
+    "acc": "share of answers that are right",
+    "nll": "mean negative log-probability of the label",
+    "brier": "squared error of the probabilities",
+    "ece": "gap between confidence and accuracy",
+    "confident_error_rate": "share wrong at 0.9 or more",
+    "coverage_at_5pct_error": "share automated at 5% error, in sample",
+    "score_mae": "score questions' error, in levels",
+    "exp_neg_macro_nll": "exp(−NLL), sources weighing equally",
+}
 SHORT_NAMES = {"confident_error_rate": "conf. err", "coverage_at_5pct_error": "cov. 5%", "score_mae": "score mae"}
 
 
-def headline(summary: Summary) -> dict[str, Estimate]:
-    """Those of the main metrics that these questions have."""
-    estimates = summary.whole.estimates
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+def percent(share: float | None) -> str:
+    """Never 100% for less than all, nor 0% for more than none."""
+    if share is None:
+        return "–"
+    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def upper_bound(share: float) -> str:
+    """Rounded up, so that one over the budget never reads as within it."""
+    return f"{math.ceil(round(share * 1000, 6)) / 1000:.1%}"
+
+
+def title(run: Run) -> str:
+    return f"{run.model} on {PurePath(run.data).name}"
+
+
+def option_name(run: Run, question: str, kind: str, key: str) -> str:
+    if kind == "noul":
+        return "yes" if key == "true" else "no"
+    wording = run.wordings.get(question)
+    return wording.options[int(key)] or key if kind == "score" and wording else key
+
+
+def main_metrics(evaluation: Evaluation) -> dict[str, Estimate]:
+    """Those that these questions have."""
+    estimates = evaluation.overall.estimates
     return {name: estimates[name] for name in HEADLINE if estimates[name].value is not None}
 
 
-def breakdowns(summary: Summary) -> dict[str, dict[str, Slice]]:
+def main_questions(evaluation: Evaluation) -> dict[str, QuestionResult]:
+    """Those with the most labels."""
+    results = evaluation.by_question
+    largest = sorted(results, key=lambda name: -results[name].labelled)[:MAX_QUESTIONS]
+    return {name: result for name, result in results.items() if name in largest}
+
+
+def breakdowns(evaluation: Evaluation) -> dict[str, dict[str, Slice]]:
     """Without those that only repeat the whole, or the types under their default task names."""
-    named_tasks = any(row.task != f"custom_{row.type}" for row in summary.rows)
-    return {by: found for by, found in summary.slices.items() if len(found) > 1 and (by != "task" or named_tasks)}
+    named_tasks = any(one.task != f"custom_{one.type}" for one in evaluation.run.rows)
+    return {by: found for by, found in evaluation.slices.items() if len(found) > 1 and (by != "task" or named_tasks)}
 
 
-def findings(summary: Summary) -> list[str]:
-    found = [_advice(summary.recommendation)]
-    if check := summary.order_check:
+def accuracy_sentence(result: QuestionResult) -> str:
+    low, high = map(percent, result.interval)
+    text = f"Right on {result.right:,} of {result.labelled:,} ({percent(result.accuracy)}; likely {low} to {high})."
+    if result.unlabelled:
+        text += f" Not labelled, and so not counted: {count(result.unlabelled, 'row')}."
+    if result.nll > result.uniform_nll:
+        return f"{text} Its probabilities are worse than guessing."
+    commonest = max(option.labelled for option in result.options.values())
+    if result.right < commonest:
+        return f"{text} Always giving the commonest label would be right more often: on {commonest:,}."
+    return text
+
+
+def threshold_sentence(advice: Recommendation) -> str:
+    budget = f"{advice.error_budget * 100:g}%"
+    if chosen := advice.in_sample:
+        return (
+            f"Automate answers with a probability of {chosen.threshold:.4f} or more. That is "
+            f"{percent(chosen.coverage)} of them, with {chosen.errors:,} of {chosen.questions:,} wrong here. With 95% "
+            f"certainty at most {upper_bound(chosen.error_bound)} are wrong on new rows: within the budget of {budget}."
+        )
+    surest, text = advice.table[0], f"No threshold can be shown to keep errors within {budget}"
+    wrong = f"{surest.errors:,} of the {count(surest.questions, 'surest answer')}"
+    if needed := advice.labels_needed:
+        text += (
+            f" yet: there are too few labels. About {_round_up(needed.more):,} more would do it for the surest "
+            f"{percent(needed.coverage)} of answers, if errors stay as rare."
+        )
+    elif advice.too_inaccurate:
+        text += (
+            f": the model is wrong too often, even on {wrong}. More labels will not change that. "
+            "Reword the question, teach the model with `kev-mlx fit`, or use a larger one."
+        )
+    else:
+        text += (
+            f". The model is wrong on {wrong}, and these labels cannot tell whether that is chance. Reword the "
+            f"question or label more rows: it takes at least {fewest_labels(advice.error_budget):,} above a threshold."
+        )
+    best = min(advice.table, key=lambda point: point.error_bound)
+    if best.error_bound <= MAX_USEFUL_BUDGET:
+        text += f" A budget of {upper_bound(best.error_bound)} can be met now."
+    return text
+
+
+def notes(evaluation: Evaluation) -> list[str]:
+    """What else the reader must know, beside each question's own result."""
+    run, found = evaluation.run, _worse_than_guessing(evaluation)
+    if (hidden := len(evaluation.by_question) - MAX_QUESTIONS) > 0:
         found.append(
-            f"Shuffling the options changed {check.changed:,} of {check.questions:,} choice answers "
+            f"Not shown, but in --json: {count(hidden, 'more question')}. For all questions pooled, which promises "
+            f"nothing about any one of them: {threshold_sentence(evaluation.recommendation)}"
+        )
+    if missing := [name for name in run.unlabelled if name not in evaluation.by_question]:
+        found.append(f"No row has a label for {excerpt(', '.join(missing), 200)}, so nothing is known about it.")
+    if run.skipped:
+        found.append(f"Left out for having no text, or a label that is no option: {count(run.skipped, 'row')}.")
+    for name, aside in evaluation.set_aside.items():
+        found.append(f"Set aside from these figures: {aside['questions']:,} {name} questions, acc {aside['acc']:.4f}.")
+    if check := run.order_check:
+        found.append(
+            f"Listing the options in another order changed {check.changed:,} of {check.questions:,} choice answers "
             f"({check.changed_rate:.1%}; {span(check.interval, '.1%')}) and moved a probability by "
             f"{check.mean_shift:.3f} on average, {check.worst_shift:.3f} at most."
         )
-    for name, aside in summary.set_aside.items():
-        found.append(f"Set aside from these figures: {aside['questions']:,} {name} questions, acc {aside['acc']:.4f}.")
     return found
 
 
-def _advice(advice: Recommendation) -> str:
-    budget, here, check = f"{advice.error_budget * 100:g}%", advice.in_sample, advice.out_of_sample
-    if here is None:
-        return (
-            f"No threshold can be shown to keep errors within {budget}: "
-            "the model is wrong too often when confident, or there are too few labels."
-        )
-    rule = (
-        f"For at most {budget} errors, automate answers whose largest probability is {advice.threshold:.4f} or more: "
-        f"{here.coverage:.1%} of these questions, with {here.error_rate:.1%} wrong."
-    )
-    if check is None:
-        return f"{rule} There are too few labels to check that out of sample, so do not rely on it."
-    return (
-        f"{rule} Chosen the same way and tried out of sample, it automated {check.coverage:.1%}, with "
-        f"{check.error_rate:.1%} wrong ({span(check.error_interval, '.1%')}): "
-        + ("within the budget." if advice.holds else "over the budget, so do not rely on it.")
-    )
+def _worse_than_guessing(evaluation: Evaluation) -> list[str]:
+    sources, worse = evaluation.slices["source"], []
+    for name, part in sorted(sources.items(), key=lambda item: -item[1].questions):
+        (nll, interval), uniform = part.estimates["nll"], part.uniform["nll"]
+        if nll is not None and nll > uniform:
+            doubt = "" if interval and interval[0] > uniform and part.questions > FEWEST_GROUPS else ", within noise"
+            where = excerpt(name, 60) if len(sources) > 1 else "these rows"
+            worse.append(f"{where} (nll {nll:.3f} against {uniform:.3f}{doubt})")
+    if not worse:
+        return []
+    others = f" and {count(len(worse) - MAX_SOURCES, 'more source')}" * (len(worse) > MAX_SOURCES)
+    return [
+        f"The model does worse than uniform guessing on {'; '.join(worse[:MAX_SOURCES])}{others}. It is sure of wrong "
+        "answers there, so do not rely on its probabilities. `kev-mlx calibrate` makes them more cautious."
+    ]
+
+
+def _round_up(number: int) -> int:
+    """To two significant digits."""
+    step = int(10 ** max(0, len(str(number)) - 2))
+    return -(-number // step) * step

@@ -32,6 +32,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: Se
     print(f"\n{format_table(headings, rows, left)}\n")
 
 
+def print_text(text: str) -> None:
+    """A sentence that may quote a user's text. In a terminal it is wrapped between words."""
+    console = Console()
+    console.print(Text(printable(text)), soft_wrap=not console.is_terminal)
+
+
 def figure(value: float | None, form: str = ".4f") -> str:
     return "–" if value is None else format(value, form)
 

@@ -40,10 +40,19 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
+def results(name="out.json"):
+    return json.loads(Path(name).read_text(encoding="utf-8"))
+
+
 def row(probabilities, label, index=0, **fields):
     name, keys = f"r{index:05}", [str(key) for key in range(len(probabilities))]
     fields = {"id": name, "group": name, "question": "q", "type": "choice", "line": index + 1} | fields
     return ScoredQuestion(keys=keys, label=label, probabilities=list(probabilities), **fields)
+
+
+def binary(*cases, **fields):
+    """Rows from (confidence, is right)."""
+    return [row([c, 1 - c], int(not right), index, **fields) for index, (c, right) in enumerate(cases)]
 
 
 def random_rows(count, options=3, seed=0, sharpness=1.0, spread=2.0):

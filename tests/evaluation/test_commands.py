@@ -1,24 +1,36 @@
 """`eval`, `calibrate` and `compare`."""
 
-import json
 import math
+import resource
+import shutil
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
+from kev_mlx import Kev, KevError
 from kev_mlx.clients.client import Reply
-from kev_mlx.evaluation.answering import rows_from_reply
+from kev_mlx.evaluation.answering import score_reply
 from kev_mlx.evaluation.metrics import metrics
+from kev_mlx.evaluation.saved import read_thresholds
 from kev_mlx.evaluation.scored import score_probabilities
-from kev_mlx.evaluation.summary import HEADLINE, summarize
+from kev_mlx.evaluation.summary import measure
 from kev_mlx.records.dataset import read_labelled
-from tests.evaluation.material import BASE, EXAMPLES, LABELLED, TINY, labelled, read_lines, respond, write_lines
+from kev_mlx.reports.findings import HEADLINE
+from tests.evaluation.material import (
+    BASE,
+    EXAMPLES,
+    LABELLED,
+    TINY,
+    labelled,
+    read_lines,
+    respond,
+    results,
+    write_lines,
+)
 from tests.support import golden
 
-
-def results(name="out.json"):
-    return json.loads(Path(name).read_text(encoding="utf-8"))
+RELEASED = Path(__file__).with_name("released")  # written by version 0.1.0
 
 
 @pytest.fixture
@@ -36,7 +48,7 @@ def test_the_stand_ins_recorded_answers_give_its_published_figures(shared, split
     records = read_labelled(shared / "data" / f"{split}.jsonl")
     recorded = read_lines(shared / "trained" / f"expected-{split}.jsonl")
     rows = [row for pair in zip(records, recorded, strict=True) for row in score_probabilities(*pair)]
-    found = summarize(rows).to_json()
+    found = measure(rows)[0].flat()
     assert [round(found[name], 4) for name in ("questions", "acc", "nll", "brier", "exp_neg_macro_nll")] == expected
 
 
@@ -45,7 +57,7 @@ def test_eval_measures_what_the_model_answers(run, data):
     found, records = results(), read_labelled(data)
     responses = golden.load("qwen2-lora").decide_many(record.request for record in records)
     replies = [Reply(response.model_dump()) for response in responses]
-    expected = metrics([row for pair in zip(records, replies, strict=True) for row in rows_from_reply(*pair)])
+    expected = metrics([row for pair in zip(records, replies, strict=True) for row in score_reply(*pair)])
     for name in HEADLINE:
         assert found[name] == approx(expected[name], abs=1e-3)
         assert found["intervals"][name][0] <= found["intervals"][name][1]
@@ -68,9 +80,104 @@ def test_the_order_check_follows_names_and_not_places(run, data, server):
     assert results()["order_check"].items() >= {"questions": 7, "changed": 0, "worst_shift": 0}.items()
     server.probabilities = lambda state, name, keys: [1.0] + [0.0] * (len(keys) - 1)
     run("eval", data, "--url", server.url, "--json", "out.json")
-    shuffled = [next(iter(body["questions"]["team"]["criteria"])) for body in server.bodies[-20:]]
-    assert results()["order_check"]["changed"] == sum(first != "billing" for first in shuffled) > 0
+    assert results()["order_check"]["changed"] == 20
     assert results()["nll"] == approx((1 - results()["acc"]) * -math.log(1e-9))
+
+
+def test_the_order_check_tries_all_six_orders_of_three_options(run, data, server):
+    """Only one of them changes the answer."""
+    fatal = ["returns", "billing", "shipping"]
+    server.probabilities = lambda state, name, keys: [
+        float(key == fatal[keys != fatal] or name != "team") for key in keys
+    ]
+    run("eval", data, "--url", server.url, "--json", "out.json")
+    asked = {(body["state"], *body["questions"]["team"]["criteria"]) for body in server.bodies}
+    assert (len(server.bodies), len(asked), results()["order_check"]["changed"]) == (120, 120, 20)
+
+
+def test_uniform_guessing_stands_beside_each_log_score(run, server):
+    server.probabilities = lambda state, name, keys: [0.97, 0.01, 0.01, 0.01]
+    question = {"type": "choice", "criteria": dict.fromkeys("abcd")}
+    records = [
+        {"state": str(i), "questions": {"q": question | {"label": label}}, "_meta": {"source": source}}
+        for i, (source, label) in enumerate([("known", "a")] * 36 + [("strange", "b")] * 12)
+    ]
+    write_lines(Path("data.jsonl"), records)
+    printed = run("eval", "data.jsonl", "--url", server.url, "--json", "out.json", "--order-check", 0).out
+    assert results()["uniform"] == approx({"nll": math.log(4), "exp_neg_macro_nll": 0.25})
+    assert results()["by_source"]["strange"]["uniform"] == approx({"nll": math.log(4)})
+    assert "worse than uniform guessing on strange (nll 4.605 against 1.386)." in printed
+    lines = {line.split()[0]: line for line in printed.splitlines() if line.strip()}
+    for name, figure in {"nll": "1.3863", "exp_neg_macro_nll": "0.2500", "known": "1.386"}.items():
+        assert figure in lines[name]
+
+
+def test_a_run_names_the_model_that_the_requests_name(run, server):
+    server.card = {"name": "jev-latest", "run": "default", "fingerprint": "abc"}
+    run("eval", write_lines(Path("data.jsonl"), [labelled()]), "--url", server.url, "--json", "out.json")
+    assert (results()["model"], results()["fingerprint"]) == (f"default at {server.url}", "abc")
+    write_lines(Path("data.jsonl"), [labelled() | {"model": "other"}])
+    run("eval", "data.jsonl", "--url", server.url, "--json", "out.json")
+    assert results()["model"] == f"other at {server.url}"
+    assert results()["fingerprint"] != "abc"
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "name"),
+    [
+        (["eval"], "--json", "kev.json"),
+        (["eval"], "--report", "index.html"),
+        (["eval"], "--errors", "export.csv"),
+        (["compare", RELEASED / "run.json"], "--json", "kev.json"),
+    ],
+)
+def test_a_result_replaces_only_an_earlier_result_of_its_kind(run, server, command, option, name):
+    command = [command[0], RELEASED / "labelled.jsonl", *command[1:], "--url", server.url, option, name]
+    Path(name).write_text(precious := '{"model": "m", "rows": 1}')
+    assert "so it is kept" in run(*command, status=1).err
+    assert (Path(name).read_text(), server.bodies) == (precious, [])
+    Path(name).unlink()
+    run(*command)
+    run(*command)
+
+
+def test_a_full_disk_costs_neither_the_old_run_nor_the_one_read(run, server):
+    write_lines(Path("data.jsonl"), [labelled("full disk")])
+    run(*(command := ["eval", "data.jsonl", "--url", server.url, "--json", "out.json"]))
+    earlier, limits = Path("out.json").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in (1000, 10):  # for the note of the read but not the run, then for neither
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            run(*command, "--locked", status=1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert Path("out.json").read_bytes() == earlier
+    run(*command, "--locked")
+
+
+def test_what_the_first_release_saved_still_opens(run, monkeypatch):
+    saved, data = RELEASED / "run.json", RELEASED / "labelled.jsonl"
+    run("eval", saved, "--json", "out.json", "--report", "report.html")
+    for name in HEADLINE:
+        old, new = ([found[name], *found["intervals"][name]] for found in (results(saved), results()))
+        assert new == approx(old)
+    run("compare", data, saved, "--model", "demo", "--json", "compared.json")
+    assert (results("compared.json")["agreement"], results("compared.json")["mean_distance"]) == (
+        1,
+        approx(0, abs=1e-4),
+    )
+    with pytest.raises(KevError, match="Run `kev-mlx eval` on the data again"):
+        read_thresholds(saved)
+    shutil.copytree(RELEASED / "test-reads", "home/test-reads")
+    monkeypatch.setenv("KEV_MLX_HOME", str(Path("home").resolve()))
+    assert "already read" in run("eval", data, "--model", "demo", "--locked", status=1).err
+
+
+def test_each_record_is_tokenized_once(run, data, monkeypatch):
+    prepared, prepare = [], Kev.prepare
+    monkeypatch.setattr(Kev, "prepare", lambda *given, **named: prepared.append(1) or prepare(*given, **named))
+    run("eval", data, "--order-check", 0, *TINY)
+    assert len(prepared) == 20
 
 
 def test_no_record_is_skipped_silently(run, server):
@@ -146,7 +253,7 @@ def test_saved_runs_and_live_sides_compare_alike(run, data, server):
     change = results("b.json")["nll"] - results("a.json")["nll"]
     for name in ("saved.json", "live.json"):
         assert results(name)["differences"]["nll"]["difference"] == approx(change)
-    assert results("live.json")["reference"] == server.url
+    assert results("live.json")["reference"] == f"mock at {server.url}"
     assert "better" in next(line for line in printed.splitlines() if line.startswith(" nll"))
     assert "worse" not in run("compare", "a.json", "a.json").out
     assert "not of the same requests" in run("compare", LABELLED, "a.json", "--url", server.url, status=1).err

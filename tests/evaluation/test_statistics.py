@@ -8,19 +8,14 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.agreement import compare_answers
 from kev_mlx.evaluation.bootstrap import paired_differences
+from kev_mlx.evaluation.comparison import AnsweredSide, compare_sides
 from kev_mlx.evaluation.metrics import Scores, metrics
 from kev_mlx.evaluation.scored import folds
-from kev_mlx.evaluation.summary import summarize
+from kev_mlx.evaluation.summary import measure
 from kev_mlx.evaluation.temperature import GRID, calibrate, fit_temperature
-from kev_mlx.evaluation.threshold import recommend, share_interval
-from tests.evaluation.material import random_rows, row
-
-
-def binary(*cases, **fields):
-    """Rows from (confidence, is right)."""
-    return [row([c, 1 - c], int(not right), index, **fields) for index, (c, right) in enumerate(cases)]
+from kev_mlx.evaluation.threshold import share_interval
+from tests.evaluation.material import binary, random_rows, row
 
 
 def test_the_worked_example():
@@ -110,10 +105,10 @@ def test_runs_of_other_requests_are_refused(change):
 
 def test_an_interval_is_as_wide_as_theory_says_and_wider_for_grouped_rows():
     rows = binary(*[(0.8, index % 5 > 0) for index in range(400)])
-    low, high = summarize(rows).whole.estimates["acc"].interval
+    low, high = measure(rows)[0].estimates["acc"].interval
     assert high - low == approx(2 * 1.96 * math.sqrt(0.8 * 0.2 / 400), rel=0.1)
     copies = [replace(r, question=str(copy)) for r in rows for copy in range(4)]
-    assert summarize(copies).whole.estimates["acc"].interval == approx((low, high))
+    assert measure(copies)[0].estimates["acc"].interval == approx((low, high))
 
 
 def test_the_fit_finds_the_true_temperature_from_logits_or_probabilities():
@@ -136,20 +131,6 @@ def test_each_fold_is_scored_at_the_temperature_of_the_others():
     assert fit.after["nll"] < fit.out_of_fold["nll"] < fit.before["nll"]
 
 
-def test_the_recommended_threshold_holds_on_new_data():
-    advice = recommend(random_rows(3000, spread=4), 0.05)
-    accepted = [r for r in random_rows(10_000, spread=4, seed=1) if r.confidence >= advice.threshold]
-    assert 0.025 < 1 - metrics(accepted)["acc"] <= 0.05
-    assert advice.holds
-    assert advice.out_of_sample.coverage == approx(len(accepted) / 10_000, abs=0.05)
-
-
-def test_too_few_labels_give_no_threshold_or_an_unchecked_one():
-    assert recommend(binary(*[(0.99, True)] * 20), 0.05).threshold is None
-    advice = recommend(binary(*[(0.99, True)] * 55), 0.05)
-    assert (advice.threshold, advice.out_of_sample, advice.holds) == (0.99, None, False)
-
-
 def test_the_wilson_interval():
     stats = pytest.importorskip("scipy.stats")
     assert share_interval(3, 40) == approx(tuple(stats.binomtest(3, 40).proportion_ci(method="wilson")))
@@ -158,7 +139,7 @@ def test_the_wilson_interval():
 def test_agreement_and_the_threshold_that_automates_as_much():
     reference = [row([p, 1 - p], None, i) for i, p in enumerate([0.99, 0.95, 0.9, 0.6, 0.7])]
     candidate = [row([p, 1 - p], None, i) for i, p in enumerate([0.92, 0.15, 0.8, 0.45, 0.6])]
-    found = compare_answers(reference, candidate, 0.9)
+    found = compare_sides(AnsweredSide("a", reference), AnsweredSide("b", candidate), 0.9)
     match = found.by_question["q"].on_probability
     assert found.overall.agreement == 0.6
     assert (match.reference_share, match.unchanged_share, match.threshold, match.share) == (0.6, 0.2, 0.8, 0.6)

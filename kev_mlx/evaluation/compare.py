@@ -1,0 +1,123 @@
+"""`kev_mlx.compare`: two models, wordings or saved runs on the same rows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack, cast
+
+from kev_mlx.clients import Options, split_options
+from kev_mlx.clients.opening import open_client
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.answering import answer_records, identify, score_responses
+from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides
+from kev_mlx.evaluation.pairing import paired
+from kev_mlx.evaluation.saved import read_run
+from kev_mlx.evaluation.scored import ScoredQuestion, score_probabilities
+from kev_mlx.evaluation.summary import Evaluation
+from kev_mlx.records import Data, ReadOptions
+from kev_mlx.records.answers import read_answers
+from kev_mlx.records.dataset import Dataset, read_labelled, read_records
+from kev_mlx.records.files import excerpt
+
+if TYPE_CHECKING:
+    from kev_mlx.kev import Kev
+
+LOGGED = "logged"
+
+
+class Side(Options, total=False):
+    """Options that apply to one side only."""
+
+    answers: str | Path | Evaluation  # in place of a model: a saved run, a batch's output, or "logged"
+
+
+def compare(
+    reference: "Side | Evaluation | Kev | str | Path",
+    candidate: "Side | Evaluation | Kev | str | Path",
+    data: Data | None = None,
+    *,
+    threshold: float = 0.9,
+    micro: bool = False,
+    **options: Unpack[Options],
+) -> Comparison:
+    """Compare a candidate with a reference: where they disagree and, with labels, which is better.
+
+    A side is a model, an `Evaluation`, the file of a saved run or of a batch's output, "logged" for the responses that
+    `data` holds, or a dict of the options that set it apart, such as `{"questions": ...}` or `{"url": ...}`.
+    """
+    if not 0 <= threshold <= 1:
+        raise KevError(f"The threshold must be a probability from 0 to 1, not {threshold:g}.")
+    sides = [{**options, **_as_options(side)} for side in (reference, candidate)]
+    given = [side.pop("answers", None) for side in sides]
+    readings, askings = zip(*(split_options(cast(Options, side)) for side in sides), strict=True)
+    if data is None and (not all(map(_is_saved, given)) or any(any(own.values()) for own in readings)):
+        raise KevError("Anything but two saved runs needs the requests too. Name their file first.")
+    answered = [_saved_side(answers) if _is_saved(answers) else None for answers in given]
+    datasets: list[Dataset] = []
+    if data is not None:
+        rows = list(data) if isinstance(data, Iterator) else data
+        read = read_labelled if any(answered) else read_records  # a saved run holds only labelled questions
+        datasets = [
+            first := read(rows, **readings[0]),
+            first if readings[0] == readings[1] else read(rows, **readings[1]),
+        ]
+        # Refuse sides that cannot be paired before a model runs.
+        paired(*(side.scored if side else _blank(own) for side, own in zip(answered, datasets, strict=True)))
+
+    with ExitStack() as opened:
+        client = None
+        for index, dataset in enumerate(datasets):
+            if answered[index]:
+                continue
+            if given[index]:
+                answered[index] = _recorded_side(given[index], dataset)
+                continue
+            if client is None or askings[0] != askings[1]:
+                opened.close()  # or two models would be in memory at once
+                client = opened.enter_context(open_client(**askings[index]))
+            scored, identity = answer_records(client, dataset.name, dataset), identify(client, dataset)
+            name = identity["model"] + _wording_note(readings[index], readings[1 - index])
+            answered[index] = AnsweredSide(name, scored, identity["fingerprint"], identity["demo"])
+    first_side, second_side = (side for side in answered if side)
+    return compare_sides(first_side, second_side, threshold, macro=not micro, records=datasets[0] if datasets else ())
+
+
+def _as_options(side: object) -> dict[str, Any]:
+    if isinstance(side, Mapping):
+        return dict(side)
+    is_file = isinstance(side, str | Path) and (Path(side).is_file() or Path(side).suffix in (".json", ".jsonl"))
+    return {"answers" if is_file or isinstance(side, Evaluation) or side == LOGGED else "model": side}
+
+
+def _is_saved(answers: Any) -> bool:
+    return isinstance(answers, Evaluation) or Path(answers or "").suffix.lower() == ".json"
+
+
+def _saved_side(answers: Evaluation | str | Path) -> AnsweredSide:
+    run = answers.run if isinstance(answers, Evaluation) else read_run(Path(answers))
+    name = run.model if isinstance(answers, Evaluation) else f"{answers} ({run.model})"
+    return AnsweredSide(name, run.rows, run.fingerprint, run.demo)
+
+
+def _recorded_side(answers: str | Path, dataset: Dataset) -> AnsweredSide:
+    if answers == LOGGED:
+        name, responses = f"the responses in {dataset.name}", [record.response for record in dataset]
+    else:
+        name, responses = str(answers), read_answers(Path(answers), dataset)
+    scored = score_responses(dataset.name, dataset, responses)
+    models = sorted({str(response["model"]) for response in responses if response.get("model")})
+    return AnsweredSide(f"{name} ({excerpt(', '.join(models), 200)})" if models else name, scored)
+
+
+def _blank(dataset: Dataset) -> list[ScoredQuestion]:
+    """The questions as if every option were as likely."""
+    return [
+        one
+        for record in dataset
+        for one in score_probabilities(record, {name: [1.0] * len(q.keys) for name, q in record.questions.items()})
+    ]
+
+
+def _wording_note(own: ReadOptions, other: ReadOptions) -> str:
+    questions = own.get("questions")
+    return f", with {questions}" if isinstance(questions, str | Path) and questions != other.get("questions") else ""

@@ -1,0 +1,85 @@
+"""`kev_mlx.evaluate`: answer labelled rows, and measure the answers."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+from kev_convert.console import say
+from kev_convert.files import ResultFile
+from kev_mlx.clients import Options, split_options
+from kev_mlx.clients.opening import open_client
+from kev_mlx.errors import KevError
+from kev_mlx.evaluation.answering import answer_records, identify
+from kev_mlx.evaluation.lock import ReadLock
+from kev_mlx.evaluation.metrics import headline_only, source_groups
+from kev_mlx.evaluation.order_check import check_order
+from kev_mlx.evaluation.saved import SAVED_RUN, Run, is_run, read_run
+from kev_mlx.evaluation.summary import Evaluation, summarize
+from kev_mlx.protocol.render import RenderedQuestion
+from kev_mlx.records import Data
+from kev_mlx.records.dataset import Dataset, read_labelled
+
+
+def evaluate(
+    data: Data,
+    *,
+    error_budget: float | None = None,
+    groups: Mapping[str, Sequence[str]] | None = None,
+    order_check: int = 100,
+    locked: bool = False,
+    save: str | Path | None = None,
+    **options: Unpack[Options],
+) -> Evaluation:
+    """Measure how often a model is right on labelled rows, and find a threshold for each question.
+
+    `data` is a file, rows in memory, or a saved run, which is measured again without a model. `error_budget` is the
+    share of automated answers that may be wrong: 0.05, or the saved run's. `save` is where to write the run.
+    """
+    if error_budget is not None and not 0 < error_budget < 1:
+        raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")
+    sources = [Path(data)] if isinstance(data, str | Path) else []
+    out = ResultFile(Path(save), SAVED_RUN, sources) if save else None
+    lock = dataset = None
+    if is_run(data):
+        if given := [name for name, value in {**options, "locked": locked}.items() if value]:
+            raise KevError(f"{data} is a saved run, which is not answered again. Leave out: {', '.join(given)}.")
+        run = read_run(sources[0])
+    else:
+        reading, asking = split_options(options)
+        dataset = read_labelled(data, **reading)
+        counted = headline_only(dataset)
+        source_groups((record.source for record in counted), groups)
+        with open_client(**asking) as client:
+            lock = ReadLock(client, dataset)
+            if locked:
+                lock.require_unread()
+            elif lock.path.exists():
+                say("This checkpoint has had its one --locked read of this file. This is another.")
+            answer = partial(answer_records, client, dataset.name)
+            scored = answer(dataset)
+            run = Run(
+                **identify(client, dataset),
+                data=dataset.name,
+                columns=dataset.columns,
+                wordings=_common_wordings(dataset),
+                records=len(dataset),
+                unlabelled=dataset.unlabelled,
+                skipped=dataset.skipped + dataset.empty,
+                order_check=check_order(partial(answer, activity="Reordering"), counted, scored, order_check),
+                rows=scored,
+            )
+    run.error_budget = error_budget or run.error_budget
+    run.groups = {name: list(members) for name, members in (groups or run.groups).items()}
+    evaluation = summarize(run, dataset)
+    with lock.spend() if lock and locked else nullcontext():
+        if out:
+            out.write(evaluation.to_json())
+    return evaluation
+
+
+def _common_wordings(dataset: Dataset) -> dict[str, RenderedQuestion]:
+    first: dict[str, RenderedQuestion] = {}
+    varied = {name for record in dataset for name, q in record.questions.items() if first.setdefault(name, q) != q}
+    return {name: question for name, question in first.items() if name not in varied}
