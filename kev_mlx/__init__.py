@@ -12,6 +12,8 @@ from kev_mlx.errors import BusyError, CheckpointError, KevError, ModelError, Req
 from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 if TYPE_CHECKING:
+    from kev_mlx.calibration.run import calibrate
+    from kev_mlx.calibration.temperature import Calibration
     from kev_mlx.evaluation.compare import compare
     from kev_mlx.evaluation.comparison import Comparison
     from kev_mlx.evaluation.evaluate import evaluate
@@ -21,11 +23,14 @@ if TYPE_CHECKING:
     from kev_mlx.protocol.request import Choice, Noul, Request, Score
     from kev_mlx.protocol.response import ChoiceAnswer, NoulAnswer, PermuteResponse, Response, ScoreAnswer
     from kev_mlx.settings import Settings
+    from kev_mlx.training.report import TrainingReport
+    from kev_mlx.training.run import train
 
     __version__: str
 
 __all__ = [
     "BusyError",
+    "Calibration",
     "CheckpointError",
     "Choice",
     "ChoiceAnswer",
@@ -43,21 +48,28 @@ __all__ = [
     "Score",
     "ScoreAnswer",
     "Settings",
+    "TrainingReport",
     "__version__",
+    "calibrate",
     "compare",
     "evaluate",
     "load",
+    "train",
 ]
 _MODULES = {
     "evaluation.compare": ["compare"],
     "evaluation.comparison": ["Comparison"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.summary": ["Evaluation"],
+    "calibration.run": ["calibrate"],
+    "calibration.temperature": ["Calibration"],
+    "training.report": ["TrainingReport"],
     "kev": ["Kev"],
     "loading": ["load"],
     "protocol.request": ["Choice", "Noul", "Request", "Score"],
     "protocol.response": ["ChoiceAnswer", "NoulAnswer", "PermuteResponse", "Response", "ScoreAnswer"],
     "settings": ["Settings"],
+    "training.run": ["train"],
 }
 
 prepare_for_mlx()

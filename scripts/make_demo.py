@@ -20,6 +20,7 @@ from kev_convert.files import require_vacant
 from kev_convert.formats.head import DEMO_BASE
 from kev_kernels.shapes import DeltaShape
 from kev_mlx.protocol.encoder import DELIMITERS
+from kev_mlx.reports.training import print_training
 from kev_mlx.training.augment import NONE_OPTIONS
 from kev_mlx.training.run import train
 
@@ -84,7 +85,7 @@ def main(out: Path) -> None:
         for stage, (make, _, recipe) in STAGES.items():
             data.write_text(texts[stage])
             dev.write_text(json_lines(make, HELD_OUT, seed=1))
-            print(train(data, Path(stage), init_from=str(model), dev=dev, epochs=1, accum=1, **recipe))
+            print_training(train(data, Path(stage), init_from=str(model), dev=dev, epochs=1, accum=1, **recipe))
             model = Path(stage)
         shutil.copytree(model, out, dirs_exist_ok=True)
     (out / "training_metrics.json").unlink()

@@ -24,7 +24,7 @@ from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
 from kev_mlx.training.adapters import add_adapters, projections
-from kev_mlx.training.augment import Example, Lesson
+from kev_mlx.training.augment import TrainingExample, TrainingQuestion
 from kev_mlx.training.memory import needs_recomputing, pass_bytes
 from kev_mlx.training.network import Network, option_counts
 from kev_mlx.training.recipe import Recipe
@@ -66,7 +66,9 @@ def measure_training(name: str, subject: Subject, repeats: int, with_baseline: b
 def _measure(name: str, subject: Subject, repeats: int, with_baseline: bool) -> dict[str, str]:
     request = Request.parse(next(calls_of("standard", subject.tokenizer))[0])
     questions = {key: render_question(key, question) for key, question in request.questions.items()}
-    example = Example("standard", request.state, [Lesson(question, [1, 0, 0]) for question in questions.values()])
+    example = TrainingExample(
+        "standard", request.state, [TrainingQuestion(question, [1, 0, 0]) for question in questions.values()]
+    )
     prompt = Encoder(subject.tokenizer).encode(request.state, questions)
 
     def title(subject: Subject) -> str:
@@ -98,19 +100,19 @@ def _measure(name: str, subject: Subject, repeats: int, with_baseline: bool) -> 
     }
 
 
-def _ours(subject: Subject, example: Example, repeats: int, recompute: bool) -> Steps:
+def _ours(subject: Subject, example: TrainingExample, repeats: int, recompute: bool) -> Steps:
     backbone = Backbone(subject.geometry, DiskEmbedding(subject.embedding), subject.weights, subject.manifest.bits)
     return _time(Network(backbone, _head(subject)), subject, [example], 1, repeats, recompute)
 
 
-def _theirs(subject: Subject, example: Example, repeats: int, at_once: int) -> Steps:
+def _theirs(subject: Subject, example: TrainingExample, repeats: int, at_once: int) -> Steps:
     backbone = OnMlxLm(subject, baseline_dtype(subject.manifest.dtype)).backbone
-    rows = [example._replace(lessons=[lesson]) for lesson in example.lessons]
+    rows = [example._replace(questions=[question]) for question in example.questions]
     return _time(Rows(backbone, _head(subject)), subject, rows, at_once, repeats, recompute=False)
 
 
 def _time(
-    network: Network, subject: Subject, examples: list[Example], batch: int, repeats: int, recompute: bool
+    network: Network, subject: Subject, examples: list[TrainingExample], batch: int, repeats: int, recompute: bool
 ) -> Steps:
     """Each step is all of `examples`. The first is not timed."""
     settings = {"batch": batch, "accum": len(examples), "epochs": 1 + repeats, "dtype": subject.manifest.dtype}

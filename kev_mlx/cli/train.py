@@ -4,8 +4,9 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
+from kev_mlx.cli.options import DataFile, Reading, with_groups
 from kev_mlx.errors import KevError
 
 
@@ -14,9 +15,10 @@ def setting(name: str, help: str, metavar: str = "N") -> Any:
     return Option(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), metavar=metavar, help=help)
 
 
+@with_groups
 def train(
     context: Context,
-    data: Annotated[Path, Argument(metavar="DATA", help="Labelled requests, one JSON object a line.")],
+    data: DataFile,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the trained checkpoint.")],
     init_from: Annotated[str | None, setting("init_from", "The checkpoint to go on from.", "MODEL")] = None,
     base: Annotated[
@@ -64,6 +66,8 @@ def train(
     checkpointing: Annotated[
         bool | None, Option(help="Recompute layers to save memory. Default: for passes that need it.")
     ] = None,
+    *,
+    reading: Reading,
 ) -> None:
     """Fine-tune on your labelled requests, fit the temperature, and report before and after.
 
@@ -71,6 +75,7 @@ def train(
     Example:
       kev-mlx train tickets.jsonl --init-from 0.8b --out my-kev
     """
+    from kev_mlx.reports.training import print_training
     from kev_mlx.training import run
     from kev_mlx.training.recipe import Recipe
 
@@ -91,6 +96,8 @@ def train(
         resume=resume,
         checkpointing=checkpointing,
         **settings,
+        **reading,
     )
     serve = ["kev-mlx", "serve", "--model", str(out), *(["--base", base] if init_from and base else [])]
-    print(f"{report}\nSaved. To use it: {shlex.join(serve)}")
+    print_training(report)
+    print(f"Saved. To use it: {shlex.join(serve)}")

@@ -33,86 +33,79 @@ IRRELEVANT_OPTIONS = {
 ADDED_TOKENS = 64  # no added option has as many bytes
 
 
-class Lesson(NamedTuple):
-    """A question, and the probability that the model should give each option."""
-
-    question: RenderedQuestion
-    target: list[float]
+class TrainingQuestion(NamedTuple):
+    rendered: RenderedQuestion
+    target: list[float]  # the probability that the model should give each option
     soft: bool = False  # the target came with the data, so no option is simply right or wrong
 
 
-class Example(NamedTuple):
+class TrainingExample(NamedTuple):
     id: str
     state: Any
-    lessons: list[Lesson]
+    questions: list[TrainingQuestion]
 
 
 def seeded(*parts: object) -> Random:
-    """A generator of its own for each use, so that a resumed run needs no random state."""
+    """A separate generator for each use, so that a resumed run needs no saved random state."""
     return Random(int.from_bytes(sha256(":".join(map(str, parts)).encode()).digest()[:8]))
 
 
-def augment(example: Example, recipe: Recipe, epoch: int) -> list[list[Lesson]]:
-    """The records to learn from, all about the example's state: itself, and perhaps a pair of one question each."""
+def augment(example: TrainingExample, recipe: Recipe, epoch: int) -> list[list[TrainingQuestion]]:
+    """Records about the example's state: its varied questions, and perhaps one with and without its right option."""
     random = seeded(recipe.seed, epoch, example.id)
-    records = [[_vary(lesson, recipe, random) for lesson in example.lessons]]
-    candidates = [lesson for lesson in example.lessons if _takes_none(lesson) and len(lesson.target) >= 3]
+    records = [[_vary(question, recipe, random) for question in example.questions]]
+    candidates = [question for question in example.questions if _takes_none(question) and len(question.target) >= 3]
     if candidates and random.random() < recipe.p_none_pair:
-        lesson = _add(random.choice(candidates), NONE_OPTIONS, random)
-        none = lesson.question.keys[-1]
-        lesson = _shuffle(lesson, recipe, random)
-        records += [[lesson], [_without_answer(lesson, none)]]
+        question = _add(random.choice(candidates), NONE_OPTIONS, random)
+        none = question.rendered.keys[-1]
+        question = _shuffle(question, recipe, random)
+        records += [[question], [_without_answer(question, none)]]
     return records
 
 
-def _vary(lesson: Lesson, recipe: Recipe, random: Random) -> Lesson:
-    if lesson.question.type != "choice":
-        return lesson
+def _vary(question: TrainingQuestion, recipe: Recipe, random: Random) -> TrainingQuestion:
+    if question.rendered.type != "choice":
+        return question
     draw, none_share = random.random(), recipe.p_none + recipe.p_none_distract
     if draw < recipe.p_none:
-        if _takes_none(lesson) and len(lesson.target) >= 3:
-            lesson = _add(lesson, NONE_OPTIONS, random)
-            lesson = _without_answer(lesson, lesson.question.keys[-1])
+        if _takes_none(question) and len(question.target) >= 3:
+            question = _add(question, NONE_OPTIONS, random)
+            question = _without_answer(question, question.rendered.keys[-1])
     elif draw < none_share:
-        if _takes_none(lesson):
-            lesson = _add(lesson, NONE_OPTIONS, random)
-    elif draw < none_share + recipe.p_distract and _can_grow(lesson) and not _has_one_of(lesson, IRRELEVANT_OPTIONS):
-        lesson = _add(lesson, IRRELEVANT_OPTIONS, random)
-    return _shuffle(lesson, recipe, random)
+        if _takes_none(question):
+            question = _add(question, NONE_OPTIONS, random)
+    elif draw < none_share + recipe.p_distract and _can_add(question, IRRELEVANT_OPTIONS):
+        question = _add(question, IRRELEVANT_OPTIONS, random)
+    return _shuffle(question, recipe, random)
 
 
-def _can_grow(lesson: Lesson) -> bool:
-    return lesson.question.type == "choice" and not lesson.soft and len(lesson.target) < MAX_OPTIONS
+def _can_add(question: TrainingQuestion, options: dict[str, str | None]) -> bool:
+    has_one = any(key.casefold().replace("_", " ") in options for key in question.rendered.keys)
+    return question.rendered.type == "choice" and len(question.target) < MAX_OPTIONS and not (question.soft or has_one)
 
 
-def _takes_none(lesson: Lesson) -> bool:
-    """Beside a question's own "other", a second one would be as right as the first, yet labelled wrong."""
-    return _can_grow(lesson) and not _has_one_of(lesson, NONE_OPTIONS)
+def _takes_none(question: TrainingQuestion) -> bool:
+    """Not if it has its own "other": a second one would be just as right, yet labelled wrong."""
+    return _can_add(question, NONE_OPTIONS)
 
 
-def _has_one_of(lesson: Lesson, options: dict[str, str | None]) -> bool:
-    return any(key.casefold().replace("_", " ") in options for key in lesson.question.keys)
-
-
-def _add(lesson: Lesson, options: dict[str, str | None], random: Random) -> Lesson:
+def _add(question: TrainingQuestion, options: dict[str, str | None], random: Random) -> TrainingQuestion:
     name, description = random.choice(list(options.items()))
-    question, text = lesson.question, f"{name}: {description}" if description else name
-    return Lesson(
-        question._replace(keys=[*question.keys, name], options=[*question.options, text]), [*lesson.target, 0]
-    )
+    old, text = question.rendered, f"{name}: {description}" if description else name
+    return TrainingQuestion(old._replace(keys=[*old.keys, name], options=[*old.options, text]), [*question.target, 0])
 
 
-def _without_answer(lesson: Lesson, none: str) -> Lesson:
-    question = _select(lesson, [index for index, weight in enumerate(lesson.target) if not weight]).question
-    return Lesson(question, [float(key == none) for key in question.keys])
+def _without_answer(question: TrainingQuestion, none: str) -> TrainingQuestion:
+    rendered = _select(question, [index for index, weight in enumerate(question.target) if not weight]).rendered
+    return TrainingQuestion(rendered, [float(key == none) for key in rendered.keys])
 
 
-def _shuffle(lesson: Lesson, recipe: Recipe, random: Random) -> Lesson:
-    count = len(lesson.target)
-    return _select(lesson, random.sample(range(count), count)) if recipe.shuffle_options else lesson
+def _shuffle(question: TrainingQuestion, recipe: Recipe, random: Random) -> TrainingQuestion:
+    count = len(question.target)
+    return _select(question, random.sample(range(count), count)) if recipe.shuffle_options else question
 
 
-def _select(lesson: Lesson, order: list[int]) -> Lesson:
-    question, target, soft = lesson
-    keys, options = [question.keys[index] for index in order], [question.options[index] for index in order]
-    return Lesson(question._replace(keys=keys, options=options), [target[index] for index in order], soft)
+def _select(question: TrainingQuestion, order: list[int]) -> TrainingQuestion:
+    rendered, target, soft = question
+    keys, options = [rendered.keys[index] for index in order], [rendered.options[index] for index in order]
+    return TrainingQuestion(rendered._replace(keys=keys, options=options), [target[index] for index in order], soft)

@@ -1,31 +1,29 @@
-"""Checks a run's records before its first step, and keeps those that judge it apart from those it learns from."""
+"""Checks a run's records before its first step, and keeps its evaluation sets apart from its training set."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
-from kev_mlx.records.dataset import read_labelled
+from kev_mlx.records.dataset import Dataset
 from kev_mlx.records.files import refuse_lines
 from kev_mlx.records.record import Record
-from kev_mlx.training.augment import ADDED_TOKENS, Example, Lesson, seeded
+from kev_mlx.training.augment import ADDED_TOKENS, TrainingExample, TrainingQuestion, seeded
 
 QUESTION_TOKENS = 2048  # that a record's questions may always have, however low --max-state is
 
 
-def read_records(path: Path, encoder: Encoder, max_state: int) -> list[Record]:
-    """Every record of the file, or an error that names the lines that are bad or too long."""
-    records, errors = read_labelled(path).records, []
-    for record in records:
+def require_lengths(dataset: Dataset, encoder: Encoder, max_state: int) -> None:
+    errors = []
+    for record in dataset:
         try:
             _check_length(encode(record, encoder), max_state)
         except KevError as error:
             errors.append((record.line, error))
     if errors:
-        refuse_lines(path, errors)
-    return records
+        refuse_lines(dataset.name, errors)
 
 
 def encode(record: Record, encoder: Encoder) -> Prompt:
@@ -46,7 +44,7 @@ def _check_length(prompt: Prompt, max_state: int) -> None:
 
 
 def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[list[Record], list[Record]]:
-    """The records to learn from, and up to `share` of them to judge by, which are related to none of those."""
+    """The training records, and up to `share` of held-out ones that share no state or group with them."""
     wanted, clusters = max(1, round(share * len(records))), _clusters(records)
     held: set[int] = set()
     for cluster in seeded(seed, "holdout").sample(clusters, len(clusters)):
@@ -80,21 +78,21 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
     return list(clusters.values())
 
 
-def unseen(records: Sequence[Record], path: Path, learned: Sequence[Record]) -> list[Record]:
-    """Without those that are trained on, which would flatter the result and make its temperature too low."""
-    digests = {record.digest for record in learned}
-    kept = [record for record in records if record.digest not in digests]
+def unseen(dataset: Dataset, training: Sequence[Record]) -> Dataset:
+    """Without the records that are trained on, which would flatter the result and make its temperature too low."""
+    digests = {record.digest for record in training}
+    kept = [record for record in dataset if record.digest not in digests]
     if not kept:
-        raise KevError(f"Every record of {path} is also in the training data, so it cannot judge the result.")
-    if repeated := len(records) - len(kept):
-        say(f"{path}: {repeated:,} record(s) are also in the training data, and will not count in the report.")
-    return kept
+        raise KevError(f"Every record of {dataset.name} is also in the training data, so it cannot judge the result.")
+    if repeated := len(dataset) - len(kept):
+        say(f"{dataset.name}: {repeated:,} record(s) are also in the training data, and will not count in the report.")
+    return replace(dataset, records=kept)
 
 
-def as_example(record: Record) -> Example:
-    lessons = []
+def as_example(record: Record) -> TrainingExample:
+    questions = []
     for name, question in record.questions.items():
         label = record.labels[name]
         hard = [float(index == label.index) for index in range(len(question.keys))]
-        lessons.append(Lesson(question, label.target or hard, soft=label.target is not None))
-    return Example(record.id, record.request.state, lessons)
+        questions.append(TrainingQuestion(question, label.target or hard, soft=label.target is not None))
+    return TrainingExample(record.key, record.request.state, questions)

@@ -19,7 +19,7 @@ from kev_mlx.training.recipe import flag
 from kev_mlx.training.trainer import Step, Trainer
 
 
-class Snapshot(NamedTuple):
+class TrainingState(NamedTuple):
     """A run between two steps."""
 
     state: dict[str, mx.array]
@@ -27,7 +27,7 @@ class Snapshot(NamedTuple):
 
 
 def identify(trainer: Trainer, base: object) -> dict[str, Any]:
-    """All that the result depends on, by the name that the user knows. Call it before the first step."""
+    """Everything that the result depends on, keyed as an error would name it. Call it before the first step."""
     start = sha256(json.dumps(base).encode())
     for _, tensor in sorted(trainer.network.trained().items()):
         start.update(np.array(tensor).tobytes())
@@ -42,16 +42,16 @@ def identify(trainer: Trainer, base: object) -> dict[str, Any]:
 class ResumeFile:
     path: Path
 
-    def save(self, snapshot: Snapshot, identity: Mapping[str, Any]) -> None:
+    def save(self, run: TrainingState, identity: Mapping[str, Any]) -> None:
         """A crash while writing leaves the previous file."""
         draft = self.path.with_suffix(".draft")
         with draft.open("wb") as file:
-            mx.save_safetensors(file, snapshot.state, {"run": json.dumps([identity, snapshot.history])})
+            mx.save_safetensors(file, run.state, {"run": json.dumps([identity, run.history])})
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path)
 
-    def load(self, identity: Mapping[str, Any]) -> Snapshot:
+    def load(self, identity: Mapping[str, Any]) -> TrainingState:
         open_tensors([self.path])  # refuses a damaged file
         loaded: Any = mx.load(str(self.path), return_metadata=True)
         state, metadata = loaded
@@ -63,12 +63,12 @@ class ResumeFile:
                     f"Cannot resume, because {change}. Repeat the first command, or delete {self.path} to start again."
                 )
         mx.eval(state)
-        return Snapshot(state, [Step(*step) for step in history])
+        return TrainingState(state, [Step(*step) for step in history])
 
 
 @contextmanager
-def claim(out: Path, resume: bool) -> Iterator[ResumeFile]:
-    """The right to train into `out`. The file goes once the block has ended well."""
+def lock_output(out: Path, resume: bool) -> Iterator[ResumeFile]:
+    """Lock the output folder. The resume file is deleted if the block ends well."""
     out = out.resolve()
     path = out.with_name(f"{out.name}.resume.safetensors")
     lock = FileLock(out.with_name(f".{out.name}.lock"), blocking=False)

@@ -1,104 +1,117 @@
-"""A whole run: check the data, train, fit the temperature, compare with the start, write the release."""
+"""A whole run: check the data, train, calibrate, compare with the start, write the release."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from heapq import nlargest
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from kev_convert.console import say
+from kev_convert.console import progress, say
 from kev_convert.files import require_vacant
+from kev_mlx.calibration.temperature import fit_temperature, is_safe
+from kev_mlx.clients.local import LocalModel
 from kev_mlx.engine.runner import OUT_OF_MEMORY
 from kev_mlx.errors import KevError
+from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.metrics import headline_only
 from kev_mlx.evaluation.scored import ScoredQuestion
-from kev_mlx.gpu_memory import wire_weights
-from kev_mlx.protocol.encoder import Encoder
-from kev_mlx.training.data import as_example, encode, hold_out, read_records, unseen
+from kev_mlx.records import Data, ReadOptions
+from kev_mlx.records.dataset import read_labelled
+from kev_mlx.training.data import as_example, encode, hold_out, require_lengths, unseen
 from kev_mlx.training.memory import require_memory
-from kev_mlx.training.progress import show_progress
-from kev_mlx.training.report import Report, answer, choose_temperature, compare
-from kev_mlx.training.resume import ResumeFile, Snapshot, claim, identify
-from kev_mlx.training.start import Start
+from kev_mlx.training.report import TrainingReport, measure_change
+from kev_mlx.training.resume import ResumeFile, TrainingState, identify, lock_output
+from kev_mlx.training.source import TrainingSource
 from kev_mlx.training.trainer import Step, Trainer
 
 SAVE_SECONDS = 120
+SMOOTHED_STEPS = 20
 
 
 def train(
-    data: Path,
-    out: Path,
+    data: Data,
+    out: str | Path,
     *,
-    init_from: str | None = None,
-    base: str | None = None,
-    dev: Path | None = None,
-    check: Sequence[Path] = (),
+    init_from: str | Path | None = None,
+    base: str | Path | None = None,
+    dev: Data | None = None,
+    check: Sequence[Data] = (),
     resume: bool = False,
     checkpointing: bool | None = None,
     **settings: Any,
-) -> Report:
-    """Train on labelled JSONL and write a release folder. The other keywords are the fields of `Recipe`."""
-    require_vacant(out)
-    start = Start(init_from, base)
-    recipe, encoder = start.recipe(settings), Encoder(start.tokenizer)
+) -> TrainingReport:
+    """Train on labelled rows and write a release folder. The other keywords are those of `Recipe` and `ReadOptions`."""
+    require_vacant(out := Path(out))
+    reading = {name: settings.pop(name) for name in ReadOptions.__optional_keys__ & settings.keys()}
+    source = TrainingSource(init_from, base)
+    recipe, encoder = source.recipe(settings), source.encoder
 
-    records = read_records(data, encoder, recipe.max_state)
-    files = [(path, read_records(path, encoder, recipe.max_state)) for path in ([dev, *check] if dev else check)]
-    judges = []
+    datasets = [read_labelled(rows, **reading) for rows in (data, dev, *check) if rows is not None]
+    for dataset in datasets:
+        require_lengths(dataset, encoder, recipe.max_state)
+    records, eval_sets = datasets[0].records, []
     if dev is None:
         records, held = hold_out(records, recipe.holdout, recipe.seed)
-        judges.append((f"Held out of {data}", held))
-    judges += [(str(path), unseen(found, path, records)) for path, found in files]
-    judges = [(name, headline_only(found)) for name, found in judges]
+        eval_sets.append((f"Held out of {datasets[0].name}", headline_only(held)))
+    eval_sets += [(dataset.name, headline_only(unseen(dataset, records))) for dataset in datasets[1:]]
     prompts = (encode(record, encoder) for record in records)
-    require_memory(start.geometry, recipe, nlargest(recipe.batch, prompts, lambda prompt: prompt.tokens))
+    require_memory(source.geometry, recipe, nlargest(recipe.batch, prompts, lambda prompt: prompt.tokens))
 
-    with claim(out, resume) as file:
-        network = start.network(recipe)
-        wire_weights()
+    with lock_output(out, resume) as file:
+        network = source.network(recipe)
         initial = network.trainable_parameters()
         trainer = Trainer(network, encoder, [as_example(record) for record in records], recipe, checkpointing)
-        say(f"Training on {len(records):,} records in {trainer.steps:,} steps; {len(judges[0][1]):,} are held out.")
-        history = _take_steps(trainer, file, identify(trainer, start.base))
+        title = (
+            f"Training on {len(records):,} records in {trainer.steps:,} steps; {len(eval_sets[0][1]):,} are held out."
+        )
+        history = _take_steps(trainer, file, identify(trainer, source.base), title)
 
         final = network.trainable_parameters()
         if not recipe.lora:  # judge the weights as they will be stored
             final["backbone"] = tree_map(lambda x: x.astype(mx.bfloat16).astype(x.dtype), final["backbone"])
 
-        def answers(parameters: dict[str, Any], when: str) -> list[list[ScoredQuestion]]:
+        def answers(parameters: dict[str, Any], activity: str) -> list[list[ScoredQuestion]]:
             network.update(parameters)
-            return [answer(network, trainer.dtype, encoder, found, f"{name}: {when}") for name, found in judges]
+            with source.serve(network, recipe) as kev:
+                return [answer_records(LocalModel(kev), name, found, activity) for name, found in eval_sets]
 
-        before, after = answers(initial, "answering as before"), answers(final, "answering as trained")
-        temperature, fitted = choose_temperature(after[0], start.temperature)
+        before, after = answers(initial, "Before training, answering"), answers(final, "After training, answering")
+        fitted = fit_temperature(after[0])
+        temperature = fitted if is_safe(after[0], fitted, source.temperature) else source.temperature
         changes = [
-            compare(name, [row.at(start.temperature) for row in old], [row.at(temperature) for row in new])
-            for (name, _), old, new in zip(judges, before, after, strict=True)
+            measure_change(name, old, [question.at(temperature) for question in new])
+            for (name, _), old, new in zip(eval_sets, before, after, strict=True)
         ]
         losses, tokens = [step.loss for step in history], sum(step.tokens for step in history)
-        report = Report(temperature, fitted, changes, losses, tokens)
-        fit = {"data": (dev or data).name, "questions": len(after[0]), "fitted": fitted}
-        start.write(out, network, recipe, temperature, {"temperature_fit": fit}, asdict(report))
+        report = TrainingReport(temperature, fitted, changes, losses, tokens)
+        fit = {"data": Path(eval_sets[0][0]).name, "questions": len(after[0]), "fitted": fitted}
+        source.write(out, network, recipe, temperature, {"temperature_fit": fit}, asdict(report))
     return report
 
 
-def _take_steps(trainer: Trainer, file: ResumeFile, identity: dict[str, Any]) -> list[Step]:
+def _take_steps(trainer: Trainer, file: ResumeFile, identity: dict[str, Any], title: str) -> list[Step]:
     """A step may be cut off halfway, so what is saved is always the last whole one."""
-    last = Snapshot({}, [])
+    last = TrainingState({}, [])
     if file.path.exists():
         last = file.load(identity)
         trainer.restore(last.state)
-    saved_at = time.monotonic()
+    started = saved_at = time.monotonic()
+    tokens = 0
     try:
-        with show_progress(len(last.history), trainer.steps) as show:
+        with progress(title, trainer.steps, len(last.history)) as advance:
             for number in range(len(last.history), trainer.steps):
                 history = [*last.history, trainer.step(number)]
-                last = Snapshot(trainer.state(), history)
-                show(history)
+                last, tokens = TrainingState(trainer.state(), history), tokens + history[-1].tokens
+                loss, speed = (
+                    fmean(step.loss for step in history[-SMOOTHED_STEPS:]),
+                    tokens / (time.monotonic() - started),
+                )
+                advance(note=f"step {number + 1:,}/{trainer.steps:,}  loss {loss:.3f}  {speed:,.0f} tokens/s")
                 if time.monotonic() - saved_at >= SAVE_SECONDS:
                     file.save(last, identity)
                     saved_at = time.monotonic()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import Encoder, Prompt
-from kev_mlx.training.augment import Example, augment, seeded
+from kev_mlx.training.augment import TrainingExample, augment, seeded
 from kev_mlx.training.memory import needs_recomputing
 from kev_mlx.training.network import Network, cross_entropy, option_counts
 from kev_mlx.training.recipe import Recipe, one_cycle
@@ -22,8 +22,8 @@ from kev_mlx.training.recipe import Recipe, one_cycle
 FLOAT16_LOSS_SCALE = 1024.0  # lifts small gradients into float16's range
 
 
-class Batch(NamedTuple):
-    """One pass's part of a step."""
+class MicroBatch(NamedTuple):
+    """The records of one pass. A step adds up the gradients of several."""
 
     prompts: list[Prompt]
     targets: NDArray[np.float32]  # for every option, times its question's share of the step's loss
@@ -40,7 +40,7 @@ class Trainer:
         self,
         network: Network,
         encoder: Encoder,
-        examples: Sequence[Example],
+        examples: Sequence[TrainingExample],
         recipe: Recipe,
         recompute: bool | None = None,
     ) -> None:
@@ -54,7 +54,7 @@ class Trainer:
             part: AdamW(rate, weight_decay=recipe.weight_decay, bias_correction=True)
             for part, rate in self._rates.items()
         }
-        self._order: tuple[int, list[Example]] = (-1, [])
+        self._order: tuple[int, list[TrainingExample]] = (-1, [])
 
     def step(self, number: int) -> Step:
         self.network.train()
@@ -73,11 +73,11 @@ class Trainer:
         mx.eval(self.state())
         return Step(loss, sum(prompt.tokens for batch in batches for prompt in batch.prompts))
 
-    def gradients(self, batches: Sequence[Batch], dtype: mx.Dtype) -> tuple[float, dict[str, Any] | None]:
+    def gradients(self, batches: Sequence[MicroBatch], dtype: mx.Dtype) -> tuple[float, dict[str, Any] | None]:
         """The loss, and its gradient clipped to norm 1; None if either is not finite."""
         scale = FLOAT16_LOSS_SCALE if dtype == mx.float16 else 1.0
 
-        def scaled_loss(batch: Batch) -> mx.array:
+        def scaled_loss(batch: MicroBatch) -> mx.array:
             recompute = self.recompute
             if recompute is None:
                 recompute = needs_recomputing(self.network.backbone.geometry, batch.prompts)
@@ -93,7 +93,7 @@ class Trainer:
         gradients, norm = clip_grad_norm(gradients, 1.0)
         return float(loss), gradients if mx.isfinite(loss + norm) else None
 
-    def batches(self, number: int) -> list[Batch]:
+    def batches(self, number: int) -> list[MicroBatch]:
         recipe, (epoch, place) = self.recipe, divmod(number, self.steps_per_epoch)
         if self._order[0] != epoch:
             self._order = epoch, seeded(recipe.seed, epoch).sample(self.examples, len(self.examples))
@@ -105,13 +105,13 @@ class Trainer:
             augmented = [augment(example, recipe, epoch) for example in examples]
             prompts = []
             for example, records in zip(examples, augmented, strict=True):
-                questions = {str(index): lesson.question for index, lesson in enumerate(chain(*records))}
+                questions = {str(index): question.rendered for index, question in enumerate(chain(*records))}
                 prompts.append(self.encoder.encode(example.state, questions))
             records = list(chain(*augmented))
             weight = len(examples) / len(chosen) / len(records)
-            targets = [p * weight / len(record) for record in records for lesson in record for p in lesson.target]
+            targets = [p * weight / len(record) for record in records for question in record for p in question.target]
             seed = seeded(recipe.seed, "dropout", number, start).getrandbits(62)
-            batches.append(Batch(prompts, np.array(targets, np.float32), seed))
+            batches.append(MicroBatch(prompts, np.array(targets, np.float32), seed))
         return batches
 
     def state(self) -> dict[str, mx.array]:

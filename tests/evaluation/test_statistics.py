@@ -11,9 +11,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import paired_differences
 from kev_mlx.evaluation.comparison import AnsweredSide, compare_sides
 from kev_mlx.evaluation.metrics import Scores, metrics
-from kev_mlx.evaluation.scored import folds
 from kev_mlx.evaluation.summary import measure
-from kev_mlx.evaluation.temperature import GRID, calibrate, fit_temperature
 from kev_mlx.evaluation.threshold import share_interval
 from tests.evaluation.material import binary, random_rows, row
 
@@ -109,26 +107,6 @@ def test_an_interval_is_as_wide_as_theory_says_and_wider_for_grouped_rows():
     assert high - low == approx(2 * 1.96 * math.sqrt(0.8 * 0.2 / 400), rel=0.1)
     copies = [replace(r, question=str(copy)) for r in rows for copy in range(4)]
     assert measure(copies)[0].estimates["acc"].interval == approx((low, high))
-
-
-def test_the_fit_finds_the_true_temperature_from_logits_or_probabilities():
-    rows = random_rows(3000, sharpness=2, spread=1)
-    assert fit_temperature(rows) == approx(2, rel=0.08)
-    assert fit_temperature([replace(r.at(1.6), logits=None) for r in rows]) == fit_temperature(rows)
-
-
-def test_the_first_of_equal_temperatures_wins():
-    assert fit_temperature([row([0.5, 0.5], 0)]) == GRID[0] == 0.25
-
-
-def test_each_fold_is_scored_at_the_temperature_of_the_others():
-    rows = [replace(r, group=str(index // 2)) for index, r in enumerate(random_rows(60, sharpness=2))]
-    fit, fold_of = calibrate(rows), folds(rows)
-    assert np.bincount(fold_of).tolist() == [12] * 5
-    assert (fold_of[::2] == fold_of[1::2]).all()
-    others = [fit_temperature([r for r, f in zip(rows, fold_of, strict=True) if f != fold]) for fold in range(5)]
-    assert fit.out_of_fold == metrics([r.at(others[f]) for r, f in zip(rows, fold_of, strict=True)])
-    assert fit.after["nll"] < fit.out_of_fold["nll"] < fit.before["nll"]
 
 
 def test_the_wilson_interval():

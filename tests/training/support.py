@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.records.record import parse_record
 from kev_mlx.training.data import as_example
-from kev_mlx.training.start import Start
+from kev_mlx.training.source import TrainingSource
 from kev_mlx.training.trainer import Trainer
 from tests.support import golden
 
@@ -48,7 +48,7 @@ def origin(name):
 
 
 def trainer(name, tickets, recompute=False, **settings):
-    start = Start(**origin(name))
+    start = TrainingSource(**origin(name))
     recipe = start.recipe({"dtype": "float32", "batch": len(tickets), "accum": 1} | UNCHANGED | settings)
     examples = [as_example(record) for record in records(tickets)]
     return Trainer(start.network(recipe), Encoder(start.tokenizer), examples, recipe, recompute)

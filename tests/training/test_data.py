@@ -18,18 +18,18 @@ def example(**team):
     return as_example(records([data])[0])
 
 
-def answer(lesson):
-    assert sum(lesson.target) == 1 and len(lesson.target) == len(set(lesson.question.keys))
-    assert [text.partition(":")[0] for text in lesson.question.options] == lesson.question.keys
-    return lesson.question.keys[lesson.target.index(1)]
+def answer(question):
+    assert sum(question.target) == 1 and len(question.target) == len(set(question.rendered.keys))
+    assert [text.partition(":")[0] for text in question.rendered.options] == question.rendered.keys
+    return question.rendered.keys[question.target.index(1)]
 
 
 def test_changes_come_at_their_rates_and_keep_the_label_true():
     original, seen, places = example(), Counter(), Counter()
     for epoch in range(4000):
         [[team, urgent]] = augment(original, Recipe(), epoch)
-        keys = set(team.question.keys)
-        assert urgent == original.lessons[1]
+        keys = set(team.rendered.keys)
+        assert urgent == original.questions[1]
         assert answer(team) == "billing" if "billing" in keys else answer(team) in NONE_OPTIONS
         seen["billing" in keys, bool(keys & set(NONE_OPTIONS)), bool(keys & set(IRRELEVANT_OPTIONS))] += 1 / 4000
         if len(keys) == 3:
@@ -42,7 +42,7 @@ def test_changes_come_at_their_rates_and_keep_the_label_true():
 def test_a_pair_differs_only_in_the_right_option():
     _, [kept], [lost] = augment(example(), Recipe(p_none_pair=1), 0)
     assert answer(kept) == "billing" and answer(lost) in NONE_OPTIONS
-    assert lost.question.keys == [key for key in kept.question.keys if key != "billing"]
+    assert lost.rendered.keys == [key for key in kept.rendered.keys if key != "billing"]
 
 
 def test_pairs_add_no_weight_to_a_step():
@@ -62,13 +62,13 @@ def test_pairs_add_no_weight_to_a_step():
     ],
 )
 def test_questions_that_are_only_shuffled(team, change):
-    def weights(lesson):
-        return dict(zip(lesson.question.keys, lesson.target, strict=True))
+    def weights(question):
+        return dict(zip(question.rendered.keys, question.target, strict=True))
 
     original = example(**team)
     recipe = Recipe(**{"p_none": 0, "p_none_distract": 0, "p_distract": 0, "p_none_pair": 1, change: 1})
     [[varied, _]] = augment(original, recipe, 0)
-    assert weights(varied) == weights(original.lessons[0])
+    assert weights(varied) == weights(original.questions[0])
 
 
 def test_added_options_fit_the_room_that_is_kept_for_them():

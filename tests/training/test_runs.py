@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import kev_mlx
 from kev_convert import CheckpointError, open_checkpoint
+from kev_mlx.calibration.temperature import fit_temperature, is_safe
 from kev_mlx.cli import app
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Difference
@@ -15,10 +16,10 @@ from kev_mlx.evaluation.metrics import metrics
 from kev_mlx.evaluation.scored import score_logits, score_probabilities
 from kev_mlx.training import memory, run
 from kev_mlx.training.recipe import Recipe
-from kev_mlx.training.report import Change, choose_temperature
-from kev_mlx.training.resume import claim
+from kev_mlx.training.report import Change
+from kev_mlx.training.resume import lock_output
 from kev_mlx.training.run import train
-from kev_mlx.training.start import Start
+from kev_mlx.training.source import TrainingSource
 from kev_mlx.training.trainer import Trainer
 from tests.support import golden
 from tests.training.support import origin, records, ticket, write
@@ -46,7 +47,7 @@ def test_the_command_learns_from_a_bare_base(tmp_path):
     assert result.exit_code == 0, result.exception
     assert "Better than before in accuracy and log loss." in result.stdout
     assert "Training on 60 records in 45 steps; 20 are held out." in result.stderr
-    assert "step 45/45  loss" in result.stderr and "tokens/s  0:00:00 left" in result.stderr
+    assert "0:00:00 left  step 45/45  loss" in result.stderr and "tokens/s" in result.stderr
     checkpoint = open_checkpoint(str(out))  # which finds its base
     assert (checkpoint.adapter.rank, checkpoint.adapter.scale, checkpoint.head.head_dim) == (4, 2, 32)
     assert all("self_attn" in name for name in checkpoint.adapter.pairs)
@@ -74,7 +75,7 @@ def test_init_from_inherits_and_records_its_parent(data, tmp_path):
     assert len(head.notes["init_source"]["weights_sha256"]) == 64
     settings = json.loads((tmp_path / "out" / "training_config.json").read_text())
     assert (settings["lr"], settings["epochs"], settings["bits"]) == (2e-5, 2, 8)
-    assert Start(None, str(golden.base_folder("qwen3-lora"))).recipe({}).lr == 2e-4
+    assert TrainingSource(None, str(golden.base_folder("qwen3-lora"))).recipe({}).lr == 2e-4
 
 
 def interrupt_at(monkeypatch, last, then=lambda: None):
@@ -127,7 +128,7 @@ def test_an_unfinished_run_is_neither_overwritten_nor_resumed_as_another(data, t
         train(write(tmp_path / "other.jsonl", map(ticket, range(1, 8))), out, **SMALL, resume=True)
     with pytest.raises(KevError, match="the starting model has changed"):
         train(data, out, **SMALL | origin("qwen3-lora"), resume=True)
-    with claim(out, resume=True), pytest.raises(KevError, match="Another run"):
+    with lock_output(out, resume=True), pytest.raises(KevError, match="Another run"):
         assert file.read_bytes() == saved
         train(data, out, **SMALL, resume=True)
     file.write_bytes(saved[:-100])
@@ -156,7 +157,7 @@ MISLABELLED = ticket(1) | {"questions": {"q": {"type": "score", "criteria": ["a"
     ],
 )
 def test_faults_are_refused_before_any_weights_load(last, settings, message, tmp_path, monkeypatch):
-    monkeypatch.delattr(Start, "network")
+    monkeypatch.delattr(TrainingSource, "network")
     data = write(tmp_path / "data.jsonl", [*map(ticket, range(7)), last])
     with pytest.raises(KevError, match=message):
         train(data, tmp_path / "out", **SMALL | settings)
@@ -164,7 +165,7 @@ def test_faults_are_refused_before_any_weights_load(last, settings, message, tmp
 
 
 def test_an_occupied_folder_a_leaking_dev_file_and_too_little_memory_are_refused(data, tmp_path, monkeypatch):
-    monkeypatch.delattr(Start, "network")
+    monkeypatch.delattr(TrainingSource, "network")
     with pytest.raises(CheckpointError, match="already exists"):
         train(data, tmp_path, **SMALL)
     with pytest.raises(KevError, match="also in the training data"):
@@ -192,7 +193,7 @@ def test_a_few_right_answers_do_not_make_the_model_certain():
             },
         )
     ]
-    assert choose_temperature(rows, previous=2.4) == (2.4, 0.25)
+    assert fit_temperature(rows) == 0.25 and not is_safe(rows, 0.25, previous=2.4)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,10 @@ from kev_mlx.result import Doubles, softmax
 
 GRID = 2 ** (-2 + np.arange(121) / 30)
 FEWEST_ERRORS = 5  # with fewer to hold it back, the fit runs towards certainty
+TOO_FEW_ERRORS = (
+    f"With under {FEWEST_ERRORS} wrong answers, the fit would make the model too sure. "
+    "Label more records, or harder ones."
+)
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,14 @@ class Calibration:
     after: dict[str, float | None]
     out_of_fold: dict[str, float | None] | None  # None if all rows are of one group
     fold_temperatures: list[float]
+    about: dict[str, Any] = field(default_factory=dict)  # the model and the data
 
 
 def fit_temperature(rows: Sequence[ScoredQuestion]) -> float:
     return _best(_losses(rows, np.zeros(len(rows), np.intp))[:, 0])
 
 
-def calibrate(rows: Sequence[ScoredQuestion]) -> Calibration:
+def cross_validate(rows: Sequence[ScoredQuestion]) -> Calibration:
     fold_of = folds(rows)
     losses = _losses(rows, fold_of)
     fitted, count = _best(losses.sum(1)), losses.shape[1]

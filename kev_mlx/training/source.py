@@ -7,20 +7,25 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 
-from kev_convert import Adapter, ArrayWeights, Head, Precision, open_base, open_checkpoint, write_release
+from kev_convert import Adapter, ArrayWeights, Head, Manifest, Precision, open_base, open_checkpoint, write_release
 from kev_convert.console import say
-from kev_convert.digests import sha256
-from kev_convert.formats.adapter import ADAPTER_WEIGHTS
-from kev_convert.formats.head import DEMO_BASE, HEAD
+from kev_convert.formats.head import DEMO_BASE
 from kev_convert.formats.precision import to_mlx
 from kev_convert.geometry import EMBEDDING
 from kev_convert.store.releases import NOT_KEV
+from kev_kernels.choice import choose_route
 from kev_kernels.device import on_gpu
 from kev_kernels.tree import Indices
+from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
+from kev_mlx.gpu_memory import wire_weights
+from kev_mlx.kev import Kev
+from kev_mlx.loading import start_engine
 from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.protocol.encoder import Encoder
+from kev_mlx.settings import Settings
 from kev_mlx.training.adapters import TARGETS, adapter_weights, add_adapters, projections, trained_adapter
 from kev_mlx.training.network import Network
 from kev_mlx.training.recipe import FINE_TUNING, Recipe, flag
@@ -31,29 +36,29 @@ class TrainedEmbedding(nn.Embedding):
         return self.weight[mx.array(tokens)]
 
 
-class Start:
+class TrainingSource:
     """Opening one fetches only small files, so that the data can be checked before a base is downloaded."""
 
-    def __init__(self, init_from: str | None, base: str | None) -> None:
+    def __init__(self, init_from: str | Path | None, base: str | Path | None) -> None:
         """With `init_from`, `base` is a local copy of its base. Alone, it is a folder or a Hub id[@revision]."""
-        self.init_from = init_from
-        self.parent = open_checkpoint(init_from, base=Path(base) if base else None) if init_from else None
+        self.init_from = str(init_from) if init_from else None
+        self.parent = open_checkpoint(self.init_from, base=Path(base) if base else None) if self.init_from else None
         if self.parent:
-            self.source, self.tokenizer = self.parent.backbone, self.parent.tokenizer()
+            self.backbone, self.tokenizer = self.parent.backbone, self.parent.tokenizer()
         elif base:
-            self.source = open_base(base)
-            self.tokenizer = self.source.tokenizer()
+            self.backbone = open_base(base)
+            self.tokenizer = self.backbone.tokenizer()
         else:
             raise KevError("Give --init-from MODEL to fine-tune a checkpoint, or --base to start afresh.")
         if self.parent and self.parent.head.base == DEMO_BASE:
             say(NOT_KEV)
-        self.geometry = self.source.geometry
+        self.geometry, self.encoder = self.backbone.geometry, Encoder(self.tokenizer)
         self.temperature = self.parent.head.temperature if self.parent else 1.0
 
     @property
     def base(self) -> tuple[str, str | None]:
         """The name and revision by which the result will find its base."""
-        origin = self.source.origin
+        origin = self.backbone.origin
         commit = origin.hub.revision if origin.hub else None
         if self.parent:
             head = self.parent.head
@@ -75,8 +80,8 @@ class Start:
     def network(self, recipe: Recipe) -> Network:
         precision = Precision(recipe.dtype, recipe.bits)
         names = [name for name in self.geometry.tensor_shapes() if name != EMBEDDING or not recipe.lora]
-        weights = {part: to_mlx(x) for name in names for part, x in precision.encode(name, self.source.read(name))}
-        embedding: Callable[[Indices], mx.array] = DiskEmbedding(self.source.embedding())
+        weights = {part: to_mlx(x) for name in names for part, x in precision.encode(name, self.backbone.read(name))}
+        embedding: Callable[[Indices], mx.array] = DiskEmbedding(self.backbone.embedding())
         if not recipe.lora:
             embedding = TrainedEmbedding(self.geometry.vocab_size, self.geometry.hidden_size)
         backbone = Backbone(self.geometry, embedding, weights, recipe.bits)
@@ -91,7 +96,19 @@ class Start:
         elif recipe.lora:
             add_adapters(backbone, projections(self.geometry, recipe.lora_targets), recipe.lora, 2, recipe.lora_dropout)
         mx.eval(network.parameters())
+        wire_weights()
         return network
+
+    def serve(self, network: Network, recipe: Recipe) -> Kev:
+        """The network as it stands behind the serving engine, at the starting model's temperature."""
+        mx.eval(network.eval().parameters())
+        settings, dtype = Settings(cache_states=0), getattr(mx, recipe.dtype)
+        head, route = dict(tree_flatten(network.head.parameters())), choose_route(self.geometry.kernel_shapes(), dtype)
+        engine = on_mlx_thread(lambda: start_engine(network.backbone, head, dtype, route, settings))
+        manifest = Manifest(
+            source="", base="", lora=0, release_date="", temperature=self.temperature, dtype=recipe.dtype
+        )
+        return Kev(manifest, settings, self.encoder, engine)
 
     def write(
         self, out: Path, network: Network, recipe: Recipe, temperature: float, notes: dict[str, Any], metrics: object
@@ -124,11 +141,11 @@ class Start:
     def _init_source(self) -> dict[str, Any] | None:
         if self.parent is None:
             return None
-        origin, adapter = self.parent.origin, self.parent.adapter
+        origin, adapter, (head_sha256, weights_sha256) = self.parent.origin, self.parent.adapter, self.parent.digests()
         return {
             "init_from": self.init_from,
             "resolved": str(origin.hub or self.init_from),
-            "weights_sha256": sha256(origin.folder / ADAPTER_WEIGHTS) if adapter else None,
-            "head_sha256": sha256(origin.folder / HEAD),
-            "tensors": 2 * len(adapter.pairs) if adapter else len(self.source.stored),
+            "weights_sha256": weights_sha256,
+            "head_sha256": head_sha256,
+            "tensors": 2 * len(adapter.pairs) if adapter else len(self.backbone.stored),
         }

@@ -1,0 +1,1 @@
+from tests.evaluation.conftest import new_server, run, server  # noqa: F401
