@@ -1,5 +1,7 @@
 """The names that `kev_convert` exports, imported when one of them is first used."""
 
+# ruff: noqa: F401
+
 from kev_convert.backbone import ArrayWeights, open_base
 from kev_convert.checkpoint import Checkpoint, open_checkpoint, write_release
 from kev_convert.converted import Converted
@@ -17,36 +19,3 @@ from kev_convert.store.budget import default_dtype, default_model, memory_needed
 from kev_convert.store.releases import DEMO, RELEASES, release_name
 from kev_convert.synthetic import RandomModel
 from kev_convert.temperature import save_with_temperature
-
-__all__ = [
-    "DEMO",
-    "RELEASES",
-    "Adapter",
-    "ArrayWeights",
-    "Check",
-    "Checkpoint",
-    "CheckpointError",
-    "Converted",
-    "Geometry",
-    "Head",
-    "Manifest",
-    "Precision",
-    "RandomModel",
-    "Weights",
-    "convert",
-    "default_dtype",
-    "default_model",
-    "find_converted",
-    "geometry_config",
-    "home",
-    "memory_needed",
-    "open_base",
-    "open_checkpoint",
-    "open_source",
-    "read_geometry",
-    "release_name",
-    "resolve",
-    "save_with_temperature",
-    "usable_memory",
-    "write_release",
-]

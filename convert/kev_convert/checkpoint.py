@@ -24,7 +24,7 @@ class Checkpoint:
     """Opening one fetches only its small files. `backbone.read` gives a tensor unmerged, and `read` merged."""
 
     def __init__(self, origin: Origin, base: Path | None = None, lora_scale: float = 1.0) -> None:
-        self.origin, self.base, self.lora_scale = origin, base, lora_scale
+        self.origin, self.folder, self.base, self.lora_scale = origin, origin.folder, base, lora_scale
         head = read_release_head(origin)
         if head.weights == "lora":
             origin.fetch(ADAPTER_CONFIG)
@@ -49,13 +49,13 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer:
         if (self.origin.fetch(TOKENIZER) / TOKENIZER).exists():
-            tokenizer = read_tokenizer(self.origin.folder)
+            tokenizer = read_tokenizer(self.folder)
         else:
             base = self.backbone if self.is_lora else StoredBackbone(self._base_origin(self.head))
             tokenizer = base.tokenizer()
         if (size := max(tokenizer.get_vocab().values(), default=0) + 1) > self.geometry.vocab_size:
             raise CheckpointError(
-                f"The {TOKENIZER} of {self.origin.folder} has {size:,} tokens, but {CONFIG} in "
+                f"The {TOKENIZER} of {self.folder} has {size:,} tokens, but {CONFIG} in "
                 f"{self.backbone.origin.folder} has room for {self.geometry.vocab_size:,}. Is this the right base?"
             )
         return tokenizer
@@ -71,12 +71,11 @@ class Checkpoint:
 
     def digests(self) -> tuple[str, str | None]:
         """The SHA-256 of `head.pt`, and of the adapter if there is one."""
-        folder = self.origin.folder
-        return sha256(folder / HEAD), sha256(folder / ADAPTER_WEIGHTS) if self.adapter else None
+        return sha256(self.folder / HEAD), sha256(self.folder / ADAPTER_WEIGHTS) if self.adapter else None
 
     def files(self) -> list[Path]:
         """Those that a copy must be no more readable than."""
-        return [self.origin.folder, self.origin.folder / HEAD]
+        return [self.folder, self.folder / HEAD]
 
     def _base_origin(self, head: Head) -> Origin:
         if self.base is not None:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +16,7 @@ from kev_convert.formats.adapter import ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG, geometry_config
 from kev_convert.formats.manifest import MANIFEST, Manifest, Provenance, write_manifest
 from kev_convert.formats.precision import GROUP_SIZE, Precision, narrowed
-from kev_convert.formats.tensors import Array, Blocks, row_blocks, write_shards, write_tensors
+from kev_convert.formats.tensors import Blocks, row_blocks, write_shards, write_tensors
 from kev_convert.formats.tokenizer import TOKENIZER, write_tokenizer
 from kev_convert.store.budget import default_dtype, disk_needed, require_disk
 from kev_convert.store.origin import Origin
@@ -50,12 +49,9 @@ def require_space(model: str, source: Source, precision: Precision, out: Path) -
 def write_converted(folder: Path, model: str, source: Source, precision: Precision) -> None:
     """Fill an empty folder. Whatever is small is read, and so checked, before any shard is downloaded."""
     geometry, plan = source.geometry, precision.plan(source.geometry)
-    tokenizer = source.tokenizer()
-    write_tokenizer(folder, tokenizer)
-    del tokenizer  # a real one takes hundreds of megabytes
-    own_tokenizer = (source.origin.folder if isinstance(source, Checkpoint) else source.folder) / TOKENIZER
-    if own_tokenizer.exists():
-        shutil.copyfile(own_tokenizer, folder / TOKENIZER)  # byte for byte, so that its hash can be compared
+    write_tokenizer(folder, source.tokenizer())
+    if (source.folder / TOKENIZER).exists():
+        shutil.copyfile(source.folder / TOKENIZER, folder / TOKENIZER)  # byte for byte, so that its hash is the same
 
     blocks: Blocks = precision.blocks(source)
     if isinstance(source, Checkpoint):
@@ -118,7 +114,7 @@ def _redescribe(old: Manifest, precision: Precision) -> Manifest:
     return replace(old, dtype=precision.dtype, bits=precision.bits, check=None, provenance=provenance)
 
 
-def _recast(source: Converted, precision: Precision) -> Iterator[tuple[str, Array]]:
+def _recast(source: Converted, precision: Precision) -> Blocks:
     """A quantized model in another type: the packed values stay as they are."""
     for name, spec in precision.plan(source.geometry).items():
         for rows in row_blocks(spec.shape):

@@ -130,6 +130,5 @@ class Converted:
         """Rows of an unquantized tensor, in fp32."""
         return self.stored[name].read(rows).astype(np.float32, copy=False)
 
-    def record_check(self, check: Check) -> Self:
+    def record_check(self, check: Check) -> None:
         write_manifest(self.folder, replace(read_manifest(self.folder), check=check))
-        return replace(self, manifest=replace(self.manifest, check=check))

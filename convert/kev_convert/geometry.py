@@ -5,14 +5,16 @@ from typing import Literal
 
 from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape
 
+Architecture = Literal["qwen3_5", "qwen3", "qwen2"]
+LayerType = Literal["linear_attention", "full_attention"]
 Shapes = dict[str, tuple[int, ...]]
 EMBEDDING = "embed_tokens.weight"
 
 
 @dataclass(frozen=True)
 class Geometry:
-    architecture: Literal["qwen3_5", "qwen3", "qwen2"]
-    layer_types: tuple[Literal["linear_attention", "full_attention"], ...]
+    architecture: Architecture
+    layer_types: tuple[LayerType, ...]
     vocab_size: int
     hidden_size: int
     mlp_size: int

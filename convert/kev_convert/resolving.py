@@ -57,9 +57,8 @@ def convert(
     require_vacant(out)
     clear_abandoned(out.resolve().parent)
     key = cache_key(model, base)
-    source = (
-        _find(key, dtype, bits) or _already_converted(key) or _open_if_room(model, key, out, dtype, bits, check_memory)
-    )
+    source: Source | None = _find(key, dtype, bits) or _already_converted(key)
+    source = source or _open_if_room(model, key, out, dtype, bits, check_memory)
     precision = choose_precision(source, dtype, bits)
     if check_memory:
         require_memory(model, source.geometry, precision)

@@ -1,15 +1,12 @@
 """`kev-mlx convert`: a release to an MLX model folder, and what its precision costs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from kev_mlx.cli.options import Base, Bits, Dtype
 from kev_mlx.errors import KevError
-
-if TYPE_CHECKING:
-    from kev_convert import Check, Converted
 
 
 def convert(
@@ -36,7 +33,9 @@ def convert(
       kev-mlx convert 9b --bits 8 --out kev-9b-8bit
     """
     import kev_convert
+    from kev_convert.console import progress
     from kev_convert.store.budget import disk_needed, gigabytes
+    from kev_mlx.evaluation.fidelity import measure
     from kev_mlx.settings import Settings
 
     dtype = Settings.from_environment(dtype=dtype).dtype
@@ -52,25 +51,16 @@ def convert(
         f"about {gigabytes(kev_convert.memory_needed(geometry, precision))} of memory to run.",
         flush=True,
     )
-    if check or (check is None and bits and converted.manifest.check is None):
-        converted = converted.record_check(_measure(converted, model, base))
-    if figures := converted.manifest.check:
-        print(_describe(figures))
-
-
-def _measure(converted: "Converted", model: str, base: Path | None) -> "Check":
-    import kev_convert
-    from kev_convert.console import progress
-    from kev_mlx.evaluation.fidelity import measure
-
-    source = kev_convert.open_source(model, base=base)
-    with progress("Checking its answers against float32", 2 * len(converted.geometry.layer_types)) as advance:
-        return measure(converted, source, lambda: advance(1))
-
-
-def _describe(check: "Check") -> str:
-    reference = "float32" if check.reference == "float32" else f"its {check.reference} source, run in float32"
-    return (
-        f"Change in probability against {reference}, over {check.questions} questions: worst {check.worst:.4f}, "
-        f"mean {check.mean:.4f}, changed answers {check.changed_answers}."
-    )
+    figures = converted.manifest.check
+    if check or (check is None and bits and figures is None):
+        source = kev_convert.open_source(model, base=base)
+        with progress("Checking its answers against float32", 2 * len(geometry.layer_types)) as advance:
+            figures = measure(converted, source, advance)
+    if figures:
+        reference = "float32" if figures.reference == "float32" else f"its {figures.reference} source, run in float32"
+        print(
+            f"Change in probability against {reference}, over {figures.questions} questions: "
+            f"worst {figures.worst:.4f}, mean {figures.mean:.4f}, changed answers {figures.changed_answers}."
+        )
+        if figures != converted.manifest.check:
+            converted.record_check(figures)

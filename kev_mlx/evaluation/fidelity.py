@@ -20,7 +20,7 @@ from kev_mlx.models import Backbone, PointerHead
 from kev_mlx.models.backbone import LayerRunner
 from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.protocol.encoder import Encoder
-from kev_mlx.protocol.render import render_question
+from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
 from kev_mlx.result import Doubles, softmax
 
@@ -36,7 +36,7 @@ def measure(
 ) -> Check:
     """Compare a model with what it was converted from. `on_layer` is called after each layer of each model."""
     reference = _reference_type(converted, source)
-    tree = _tree(Encoder(converted.tokenizer(), date_facts=False, truncate_states=False), shipped_requests())
+    tree = _tree(Encoder(converted.tokenizer()), shipped_requests())
 
     def run_and_drop(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, None]:
         hidden, _ = layer(hidden, step)
@@ -89,9 +89,7 @@ def _reference_type(converted: Converted, source: Checkpoint | Converted) -> str
 def _tree(encoder: Encoder, requests: Sequence[Mapping[str, Any]]) -> Tree:
     segments = []
     for request in map(Request.parse, requests):
-        questions = {name: render_question(name, question) for name, question in request.questions.items()}
-        orders = {name: [list(range(len(question.keys)))] for name, question in questions.items()}
-        prompt = encoder.encode(request.state, questions, orders)
+        prompt = encoder.encode(request.state, render_questions(request.questions))
         trunk = Segment(prompt.state)
         segments += [trunk, *(Segment(tokens, trunk, readouts) for tokens, readouts in prompt.branches)]
     return Tree(segments)

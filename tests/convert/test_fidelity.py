@@ -88,7 +88,7 @@ def test_a_check_against_a_narrow_copy_says_so(lora, tmp_path):
 def test_models_lists_refreshes_and_removes(lora, full, home):
     lora.resolve(), lora.resolve(dtype="float16", bits=8), full.resolve()
     listing = command("models")
-    assert all(f"\n{name} " in listing for name in kev_convert.RELEASES)
+    assert all(f"\n {name} " in listing for name in kev_convert.RELEASES)
     assert listing.count(str(lora.folder)) == 2
 
     (lora.resolve().folder / "model.safetensors").unlink()

@@ -44,7 +44,7 @@ def test_a_release_is_fetched_sparingly_and_then_needs_neither_hub_nor_download(
     shutil.rmtree(hub.downloads)
     hub.hanging, hub.requests = True, []
     assert "noul" in hub.run("ask", "--model", "0.8b", "--state", "Hello", "--noul", "Polite?").stdout
-    assert re.search(r"^0\.8b .* ready$", CliRunner().invoke(app, ["models"]).stdout, re.MULTILINE)
+    assert re.search(r"^ 0\.8b .* ready$", CliRunner().invoke(app, ["models"]).stdout, re.MULTILINE)
     assert hub.requests == []
 
 

@@ -2,20 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
 from kev_convert.errors import CheckpointError
 from kev_convert.formats.reading import read_json
-from kev_convert.geometry import Geometry
+from kev_convert.geometry import Architecture, Geometry
 from kev_kernels.shapes import DeltaShape
 
 CONFIG = "config.json"
-_ARCHITECTURES: dict[str, Literal["qwen3_5", "qwen3", "qwen2"]] = {
-    "qwen3_5": "qwen3_5",
-    "qwen3_5_text": "qwen3_5",
-    "qwen3": "qwen3",
-    "qwen2": "qwen2",
-}
+_ARCHITECTURES: dict[str, Architecture] = {name: name for name in get_args(Architecture)} | {"qwen3_5_text": "qwen3_5"}
 _SIZES = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",

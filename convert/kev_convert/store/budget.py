@@ -54,9 +54,9 @@ def require_memory(model: str, geometry: Geometry, precision: Precision) -> None
     if fits(geometry, precision):
         return
     advice = []
-    if smaller := next((other for other in _smaller(precision) if fits(geometry, other)), None):
-        size = gigabytes(memory_needed(geometry, smaller))
-        advice.append(f"`kev-mlx convert {model} {_options(smaller)} --out DIR`, then `--model DIR` ({size})")
+    if fitting := next((other for other in smaller(precision) if fits(geometry, other)), None):
+        size = gigabytes(memory_needed(geometry, fitting))
+        advice.append(f"`kev-mlx convert {model} {_options(fitting)} --out DIR`, then `--model DIR` ({size})")
     plain = Precision(precision.dtype)
     if release := next((name for name in ("27b", "9b", "4b", "0.8b") if fits(RELEASES[name].geometry, plain)), None):
         advice.append(f"`--model {release}` ({gigabytes(memory_needed(RELEASES[release].geometry, plain))})")
@@ -80,15 +80,15 @@ def require_disk(
         if need <= free:
             continue
         room = free - need + result if folder is out else 0
-        smaller = next((other for other in _smaller(precision) if disk_needed(geometry, other) <= room), None)
+        fitting = next((other for other in smaller(precision) if disk_needed(geometry, other) <= room), None)
         raise CheckpointError(
             f"Converting {model} needs {gigabytes(need)} of disk at {folder}, downloads included, and "
             f"{gigabytes(free)} is free. Free some space, use another disk (--out, KEV_MLX_HOME, HF_HOME), or "
-            + (f"convert with `{_options(smaller)}`, which would fit." if smaller else "choose a smaller model.")
+            + (f"convert with `{_options(fitting)}`, which would fit." if fitting else "choose a smaller model.")
         )
 
 
-def _smaller(precision: Precision) -> list[Precision]:
+def smaller(precision: Precision) -> list[Precision]:
     """Smaller ways to store a model, the most faithful first."""
     return [Precision("float16", bits) for bits in (None, *BITS) if (bits or 16) <= (precision.bits or 16)]
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from kev_convert.geometry import Geometry
+from kev_convert.geometry import Architecture, Geometry, LayerType
 from kev_kernels.shapes import DeltaShape
 
 DEMO = "demo"
@@ -21,20 +20,16 @@ class Release:
 
 
 def _hybrid(layers: int, hidden: int, mlp: int, query_heads: int, kv_heads: int, value_heads: int) -> Geometry:
-    period: tuple[Literal["linear_attention", "full_attention"], ...]
-    period = ("linear_attention", "linear_attention", "linear_attention", "full_attention")
+    period: tuple[LayerType, ...] = ("linear_attention", "linear_attention", "linear_attention", "full_attention")
     delta = DeltaShape(key_heads=16, value_heads=value_heads, key_dim=128, value_dim=128, conv_width=4)
     types = period * (layers // 4)
     return Geometry("qwen3_5", types, 248_320, hidden, mlp, query_heads, kv_heads, 256, 64, 1e7, 1e-6, delta)
 
 
-def _dense(
-    architecture: Literal["qwen3", "qwen2"], layers: int, hidden: int, mlp: int, query_heads: int, kv_heads: int
-) -> Geometry:
+def _dense(architecture: Architecture, layers: int, hidden: int, mlp: int, query_heads: int, kv_heads: int) -> Geometry:
     size = 128 if architecture == "qwen3" else hidden // query_heads
-    attention: Literal["full_attention"] = "full_attention"
-    types = (attention,) * layers
-    return Geometry(architecture, types, 151_936, hidden, mlp, query_heads, kv_heads, size, size, 1e6, 1e-6)
+    period: tuple[LayerType, ...] = ("full_attention",)
+    return Geometry(architecture, period * layers, 151_936, hidden, mlp, query_heads, kv_heads, size, size, 1e6, 1e-6)
 
 
 RELEASES = {
