@@ -140,6 +140,9 @@ def main(shared, folder):
         arguments = "convert", "0.8b", "--dtype", "float16", "--out", folder / "float16"
         assert hub.run(*arguments, KEV_MLX_HOME=str(run.home)).returncode == 0
     converted = kev_convert.Converted.open(folder / "float16")
+    # The head of SHARED/real gives nearly equal probabilities, which would hide an error.
+    head = kev_convert.RandomModel(converted.geometry).head_tensors
+    converted = replace(converted, head_tensors=head, manifest=replace(converted.manifest, temperature=1.0))
     for layers in (4, 24):
         worst = metal_against_ops(converted, layers)
         print(f"{layers} layers: worst difference {worst:.5f}", flush=True)

@@ -17,6 +17,7 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 from kev_convert.console import say
 from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
+from kev_convert.store.budget import gigabytes
 
 TIMEOUT_SECONDS = 10.0
 RETRY_SECONDS = (1, 2, 4, 8)
@@ -53,6 +54,8 @@ class Repository(NamedTuple):
             return
         download = partial(client.hf_hub_download, self.repo, name, revision=self.commit)
         if not path.exists():
+            if path.suffix == ".safetensors":  # the client's own bar shows only in a terminal
+                say(f"Downloading {name} of {self.repo} ({gigabytes(self.size(name))})")
             self._call(name, download)
         if listed.lfs and sha256(path) != listed.lfs.sha256:  # the client checks only the length
             say(f"{path} is damaged, so it is being downloaded again.")
