@@ -1,5 +1,6 @@
 """MLX's arrays as numpy sees them, and the arithmetic that several operations share."""
 
+import math
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -18,7 +19,10 @@ def view(array: mx.array) -> Floats:
 
 def allocate(shape: Sequence[int]) -> tuple[mx.array, Floats]:
     """A new array, and a view through which to fill it."""
-    array = mx.zeros(shape)
+    # MLX reuses a buffer only for an array of nearly its size, and new pages are slow. So sizes come in few steps.
+    size = math.prod(shape)
+    step = 1 << max(0, size.bit_length() - 3)
+    array = mx.zeros(step * math.ceil(size / step))[:size].reshape(shape)
     return array, view(array)
 
 
