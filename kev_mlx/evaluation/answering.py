@@ -27,7 +27,7 @@ def answer_records(
         refuse_lines(path, refused)
     rows = []
     replies = client.answer(prepared)
-    with closing(replies), progress(f"{activity} {len(records):,} records", len(records)) as advance:
+    with closing(replies), progress(f"{activity} {len(records):,} requests", len(records)) as advance:
         for record, reply in zip(records, replies, strict=True):
             if isinstance(reply, KevError):
                 raise KevError(at_line(path, record.line, reply))

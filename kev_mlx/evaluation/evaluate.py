@@ -57,8 +57,8 @@ def evaluate(
                 lock.require_unread()
             elif lock.path.exists():
                 say("This checkpoint has had its one --locked read of this file. This is another.")
-            answer = partial(answer_records, client, dataset.name)
-            scored = answer(dataset)
+            scored = answer_records(client, dataset.name, dataset)
+            ask_again = partial(answer_records, client, dataset.name, activity="Trying other option orders in")
             run = Run(
                 **identify(client, dataset),
                 data=dataset.name,
@@ -67,7 +67,7 @@ def evaluate(
                 records=len(dataset),
                 unlabelled=dataset.unlabelled,
                 skipped=dataset.skipped + dataset.empty,
-                order_check=check_order(partial(answer, activity="Reordering"), counted, scored, order_check),
+                order_check=check_order(ask_again, counted, scored, order_check),
                 rows=scored,
             )
     run.error_budget = error_budget or run.error_budget

@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
-from kev_mlx.evaluation.metrics import confidence_and_correct, cuts
+from kev_mlx.evaluation.metrics import cuts
 from kev_mlx.evaluation.scored import ScoredQuestion
-from kev_mlx.protocol.response import DECIMALS
+from kev_mlx.protocol.response import DECIMALS, round_probabilities
 from kev_mlx.result import Doubles
 
 STARTING_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of answers automated, surest first
@@ -68,7 +68,7 @@ class CoverageCurve(NamedTuple):
 
     @classmethod
     def of(cls, confidence: Doubles, correct: Doubles, groups: Sequence[object] | None = None) -> "CoverageCurve":
-        confidence = confidence.round(DECIMALS)  # thresholds are applied to responses
+        confidence = confidence.round(DECIMALS)
         order = np.argsort(-confidence)
         ends = cuts(confidence[order])
         accepted = ends.astype(np.float64) + 1
@@ -102,7 +102,10 @@ def choose_threshold(confidence: Doubles, correct: Doubles, budget: float) -> fl
 
 
 def coverage_curve(scored: Sequence[ScoredQuestion]) -> CoverageCurve:
-    return CoverageCurve.of(*confidence_and_correct(scored), [(one.source, one.group) for one in scored])
+    """Over the probabilities as responses round them, since those are what a threshold is applied to."""
+    sent = np.array([max(round_probabilities(one.keys, one.probabilities).values()) for one in scored])
+    correct = np.array([one.correct for one in scored], float)
+    return CoverageCurve.of(sent, correct, [(one.source, one.group) for one in scored])
 
 
 def recommend(scored: Sequence[ScoredQuestion], budget: float) -> Recommendation:

@@ -90,7 +90,7 @@ def answer(question: RenderedQuestion, probabilities: Sequence[float], levels: S
     count, total, top = len(probabilities), sum(probabilities), _top(probabilities)
     distance = sum(p / total * abs(level - top) for level, p in enumerate(probabilities))
     uniform_distance = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
-    rounded = _rounded(question.keys, probabilities)
+    rounded = round_probabilities(question.keys, probabilities)
     # The SDKs take text, objects and arrays in a legend, but no number or null.
     structured = {
         key: level for key, level in zip(question.keys, levels, strict=False) if isinstance(level, dict | list)
@@ -109,7 +109,7 @@ def choice_answer(names: Sequence[str], probabilities: Sequence[float]) -> Choic
     return ChoiceAnswer(
         choice=names[top],
         confidence=round(lead / (1 - chance), DECIMALS) if len(names) > 1 else 1,
-        probabilities=_rounded(names, probabilities),
+        probabilities=round_probabilities(names, probabilities),
     )
 
 
@@ -117,7 +117,7 @@ def _top(probabilities: Sequence[float]) -> int:
     return probabilities.index(max(probabilities))
 
 
-def _rounded(keys: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
+def round_probabilities(keys: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
     """Round so that the total is exactly 1, which gateways check: all go down, then the largest remainders go up."""
     whole = 10**DECIMALS
     units = [int(p * whole) for p in probabilities]

@@ -9,7 +9,7 @@ from kev_mlx.evaluation.bootstrap import Difference
 from kev_mlx.evaluation.comparison import Comparison, QuestionChange
 from kev_mlx.evaluation.scored import own_id
 from kev_mlx.records.files import excerpt
-from kev_mlx.reports.findings import HEADLINE, MAX_QUESTIONS, percent
+from kev_mlx.reports.findings import HEADLINE, MAX_QUESTIONS, option_name, percent
 from kev_mlx.reports.table import figure, print_table, print_text, span
 
 HIGHER_IS_BETTER = ("acc", "coverage_at_5pct_error", "exp_neg_macro_nll")
@@ -64,7 +64,7 @@ def _print_change(name: str, change: QuestionChange) -> None:
     )
     rows = [
         (
-            excerpt(key, 40),
+            excerpt(option_name(change.type, key), 40),
             f"{option.reference.labelled:,}",
             f"{option.reference.right:,} to {option.candidate.right:,}",
             f"{option.gain:+,}" if option.gain else "0",

@@ -25,7 +25,8 @@ class ErrorSheet:
 
         def row(one: ScoredQuestion) -> list[Any]:
             assert one.label is not None
-            options = [option_name(run, one.question, one.type, one.keys[index]) for index in (one.label, one.answer)]
+            wording = run.wordings.get(one.question)
+            options = [option_name(one.type, one.keys[index], wording) for index in (one.label, one.answer)]
             probabilities = [round(one.probabilities[index], DECIMALS) for index in (one.answer, one.label)]
             record = evaluation.records.get(one.line)
             texts = [record.cells.get(name) if run.columns else record.state_text for name in read] if record else []

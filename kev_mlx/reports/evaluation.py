@@ -31,7 +31,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
 
 def _print_options(run: Run, question: str, result: QuestionResult) -> None:
     def name(key: str) -> str:
-        return excerpt(option_name(run, question, result.type, key), 40)
+        return excerpt(option_name(result.type, key, run.wordings.get(question)), 40)
 
     def mistakes(label: str) -> str:
         wrong = sorted((-number, key) for key, number in result.confusion.get(label, {}).items() if key != label)

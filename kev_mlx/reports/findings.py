@@ -8,6 +8,7 @@ from kev_mlx.evaluation.questions import QuestionResult
 from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.summary import Evaluation, Slice
 from kev_mlx.evaluation.threshold import Recommendation, fewest_labels
+from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records.files import excerpt
 from kev_mlx.reports.table import span
 
@@ -47,11 +48,10 @@ def title(run: Run) -> str:
     return f"{run.model} on {PurePath(run.data).name}"
 
 
-def option_name(run: Run, question: str, kind: str, key: str) -> str:
-    if kind == "noul":
-        return "yes" if key == "true" else "no"
-    wording = run.wordings.get(question)
-    return wording.options[int(key)] or key if kind == "score" and wording else key
+def option_name(kind: str, key: str, wording: RenderedQuestion | None = None) -> str:
+    if kind == "score":
+        return (wording and wording.options[int(key)]) or f"level {key}"
+    return key if kind == "choice" else "yes" if key == "true" else "no"
 
 
 def main_metrics(evaluation: Evaluation) -> dict[str, Estimate]:

@@ -1,7 +1,6 @@
 """An evaluation as one page, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +60,7 @@ def _page(evaluation: Evaluation) -> str:
         run=run,
         findings=findings,
         not_kev=NOT_KEV,
-        option_name=partial(findings.option_name, run),
+        option_name=lambda question, kind, key: findings.option_name(kind, key, run.wordings.get(question)),
         questions=questions,
         options={name: _main_options(result) for name, result in questions.items()},
         charts={name: _chart([one for one in counted if one.question == name], run.error_budget) for name in questions},

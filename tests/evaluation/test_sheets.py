@@ -16,7 +16,7 @@ from kev_mlx.evaluation.saved import read_thresholds
 from kev_mlx.records.writing import encode_workbook
 from tests.evaluation.material import EXAMPLES, random_rows, read_lines, results, write_lines
 
-EXPORT, ROUTING, REWORDED = (EXAMPLES / name for name in ("export.csv", "routing.json", "routing-reworded.json"))
+EXPORT, ROUTING, DRAFT = (EXAMPLES / name for name in ("export.csv", "routing.json", "routing-draft.json"))
 TEAM = {"team": {"type": "choice", "criteria": {"billing": None, "shipping": None}}}
 
 
@@ -130,12 +130,17 @@ def test_thresholds_hold_only_for_what_was_measured(saved, evaluation, demo):
             refused()
 
 
+def test_batch_automates_the_very_rows_that_eval_counted(run, saved, evaluation):
+    run("batch", EXPORT, "--questions", ROUTING, "--model", "demo", "--thresholds", saved, "--out", "routed.csv")
+    automatic = [row for row in read_sheet("routed.csv") if row["team"] and row["team.decision"] == "automatic"]
+    chosen = evaluation.by_question["team"].recommendation.in_sample
+    assert (len(automatic), sum(r["team"] != r["team.answer"] for r in automatic)) == (chosen.questions, chosen.errors)
+
+
 def test_two_wordings_compare_alike_saved_or_live_and_in_any_order(run, saved, evaluation, demo):
-    reworded = kev_mlx.evaluate(
-        read_sheet(EXPORT)[::-1], questions=REWORDED, model=demo, order_check=0, save="new.json"
-    )
+    reworded = kev_mlx.evaluate(read_sheet(EXPORT)[::-1], questions=DRAFT, model=demo, order_check=0, save="new.json")
     printed = run("compare", saved, "new.json", "--json", "out.json").out
-    run("compare", EXPORT, "--questions", ROUTING, "--questions", REWORDED, "--model", "demo", "--json", "live.json")
+    run("compare", EXPORT, "--questions", ROUTING, "--questions", DRAFT, "--model", "demo", "--json", "live.json")
     assert results()["changes"] == results("live.json")["changes"]
     assert "not worded alike" in printed
     comparison = kev_mlx.compare(evaluation, reworded)
@@ -147,7 +152,7 @@ def test_two_wordings_compare_alike_saved_or_live_and_in_any_order(run, saved, e
             key: option.right - before.options[key].right for key, option in after.options.items()
         }
         assert f"right on {after.right} of {after.labelled}, and the reference on {before.right}" in printed
-    assert comparison.changes["urgent"].fixed > 0
+    assert comparison.changes["team"].broken > 0
 
 
 def test_options_are_matched_by_name_when_a_wording_reorders_or_adds_them(run, server):
@@ -167,7 +172,7 @@ def test_other_rows_or_labels_are_refused_before_a_model_runs(run, saved, server
         ([rows[0] | {"team": "billing"}, *rows[1:]], "another label"),
     ):
         with pytest.raises(kev_mlx.KevError, match=cause):
-            kev_mlx.compare(saved, {"url": server.url}, changed, questions=REWORDED)
+            kev_mlx.compare(saved, {"url": server.url}, changed, questions=DRAFT)
     assert not server.bodies
 
 
