@@ -1,1 +1,1 @@
-"""Answering files of requests, and measuring how far the answers can be trusted."""
+"""Measuring how far a model's answers can be trusted. Printing the results is the job of `kev_mlx.reports`."""

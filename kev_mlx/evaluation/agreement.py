@@ -84,5 +84,5 @@ def _distance(a: ScoredQuestion, b: ScoredQuestion) -> float:
     return sum(max(0.0, p - others.get(key, 0.0)) for key, p in zip(a.keys, a.probabilities, strict=True))
 
 
-def _verdict(row: ScoredQuestion) -> tuple[str, float]:
-    return row.answer_key, row.confidence
+def _verdict(one: ScoredQuestion) -> tuple[str, float]:
+    return one.answer_key, one.confidence

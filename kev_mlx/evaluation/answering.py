@@ -14,7 +14,7 @@ from kev_mlx.records.record import Record
 
 
 def answer_records(
-    client: Client, path: object, records: Sequence[Record], activity: str = "Answering"
+    client: Client, name: str, records: Sequence[Record], activity: str = "Answering"
 ) -> list[ScoredQuestion]:
     """Score every question. A record that cannot be answered is an error, before any runs if it can be seen."""
     prepared, refused = [], []
@@ -24,16 +24,16 @@ def answer_records(
         except KevError as error:
             refused.append((record.line, error))
     if refused:
-        refuse_lines(path, refused)
-    rows = []
+        refuse_lines(name, refused)
+    scored = []
     replies = client.answer(prepared)
     with closing(replies), progress(f"{activity} {len(records):,} requests", len(records)) as advance:
         for record, reply in zip(records, replies, strict=True):
             if isinstance(reply, KevError):
-                raise KevError(at_line(path, record.line, reply))
-            rows += score_reply(record, reply, client.temperature)
+                raise KevError(at_line(name, record.line, reply))
+            scored += score_reply(record, reply, client.temperature)
             advance(1)
-    return rows
+    return scored
 
 
 def identify(client: Client, records: Sequence[Record]) -> dict[str, Any]:
@@ -47,20 +47,20 @@ def identify(client: Client, records: Sequence[Record]) -> dict[str, Any]:
 
 def score_reply(record: Record, reply: Reply, temperature: float = 1.0) -> list[ScoredQuestion]:
     if reply.logits is None:
-        rows = score_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
+        scored = score_probabilities(record, probabilities_in(reply.response, record.questions), temperature)
     else:
-        rows = score_logits(record, reply.logits, temperature)
-    given = (reply.response["answers"][row.question].get("confidence") for row in rows)
-    return [replace(row, api_confidence=c) if is_probability(c) else row for row, c in zip(rows, given, strict=True)]
+        scored = score_logits(record, reply.logits, temperature)
+    given = (reply.response["answers"][one.question].get("confidence") for one in scored)
+    return [replace(one, api_confidence=c) if is_probability(c) else one for one, c in zip(scored, given, strict=True)]
 
 
-def score_responses(path: object, records: Sequence[Record], responses: Sequence[Any]) -> list[ScoredQuestion]:
-    rows, errors = [], []
+def score_responses(name: str, records: Sequence[Record], responses: Sequence[Any]) -> list[ScoredQuestion]:
+    scored, errors = [], []
     for record, response in zip(records, responses, strict=True):
         try:
-            rows += score_reply(record, Reply(response))
+            scored += score_reply(record, Reply(response))
         except KevError as error:
             errors.append((record.line, error))
     if errors:
-        refuse_lines(path, errors)
-    return rows
+        refuse_lines(name, errors)
+    return scored

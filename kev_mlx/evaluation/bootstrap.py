@@ -31,9 +31,9 @@ class Difference:
     noise: bool
 
 
-def estimate(rows: Sequence[ScoredQuestion], statistics: Sequence[Statistic]) -> list[dict[str, Estimate]]:
+def estimate(scored: Sequence[ScoredQuestion], statistics: Sequence[Statistic]) -> list[dict[str, Estimate]]:
     """Each statistic on the whole data and its interval. All see the same resamples."""
-    measured = [[statistic(weights) for statistic in statistics] for weights in _weights(rows)]
+    measured = [[statistic(weights) for statistic in statistics] for weights in _weights(scored)]
     return [
         {name: _estimate(value[0], np.concatenate([draw[name] for draw in draws])) for name, value in whole.items()}
         for whole, *draws in zip(*measured, strict=True)
@@ -43,7 +43,7 @@ def estimate(rows: Sequence[ScoredQuestion], statistics: Sequence[Statistic]) ->
 def paired_differences(
     reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion], *, macro: bool = True
 ) -> dict[str, Difference]:
-    """For each metric that both runs have: as the mean over tasks or, without `macro`, pooled over all rows."""
+    """For each metric that both runs have: as the mean over tasks or, without `macro`, pooled over all questions."""
     reference, candidate = paired(reference, candidate)
     return differences(reference, *map(over_tasks if macro else overall, (reference, candidate)))
 
@@ -69,16 +69,16 @@ def differences(reference: Sequence[ScoredQuestion], before: Statistic, after: S
     }
 
 
-def _weights(rows: Sequence[ScoredQuestion]) -> Iterator[Doubles]:
-    """[resamples, rows]: the whole data alone, and then the resamples, a few at a time."""
-    yield np.ones((1, len(rows)))
-    sources = clusters_by_source(rows)
-    cluster_of = np.empty(len(rows), np.intp)
+def _weights(scored: Sequence[ScoredQuestion]) -> Iterator[Doubles]:
+    """[resamples, questions]: the whole data alone, and then the resamples, a few at a time."""
+    yield np.ones((1, len(scored)))
+    sources = clusters_by_source(scored)
+    cluster_of = np.empty(len(scored), np.intp)
     for cluster, members in enumerate(members for source in sources for members in source):
         cluster_of[members] = cluster
     sizes = np.array([len(source) for source in sources])
     choices, first = np.repeat(sizes, sizes), np.repeat(sizes.cumsum() - sizes, sizes)  # for each draw
-    random, step = np.random.default_rng(0), max(1, WEIGHTS_AT_ONCE // len(rows))
+    random, step = np.random.default_rng(0), max(1, WEIGHTS_AT_ONCE // len(scored))
     for done in range(0, RESAMPLES, step):
         drawn = first + random.integers(choices, size=(min(step, RESAMPLES - done), len(choices)))
         yield np.array([np.bincount(draw, minlength=len(choices)) for draw in drawn], float).take(cluster_of, 1)

@@ -1,7 +1,7 @@
-"""Accuracy and calibration of labelled rows. Confidence here is the largest probability.
+"""Accuracy and calibration of labelled questions. Confidence here is the largest probability.
 
-Each metric is a function of how many times each row counts, so a bootstrap resample is only a vector of weights,
-and many are measured at once without sorting again. A metric with no rows to measure is NaN, or None in results.
+Each metric is a function of how many times each question counts. A bootstrap resample is then only a vector of
+weights, and many are measured at once. A metric with nothing to measure is NaN, or None in results.
 """
 
 import math
@@ -20,23 +20,23 @@ from kev_mlx.result import Doubles
 
 Item = TypeVar("Item", ScoredQuestion, Record)
 Values = dict[str, Doubles]  # each [resamples]
-Statistic = Callable[[Doubles], Values]  # of weights [resamples, rows]
-Groups = Mapping[str, Sequence[str]]  # a name and its sources
+Statistic = Callable[[Doubles], Values]  # of weights [resamples, questions]
+SourceGroups = Mapping[str, Sequence[str]]  # a name and its sources
 
 BINS = 10
 CONFIDENT = 0.9
 ERROR_BUDGETS = {"coverage_at_5pct_error": 0.05, "coverage_at_1pct_error": 0.01}
 
 
-def metrics(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> dict[str, float | None]:
+def metrics(scored: Sequence[ScoredQuestion], groups: SourceGroups | None = None) -> dict[str, float | None]:
     """Every metric by name, without intervals."""
-    return {name: number(value[0]) for name, value in overall(rows, groups)(np.ones((1, len(rows)))).items()}
+    return {name: number(value[0]) for name, value in overall(scored, groups)(np.ones((1, len(scored)))).items()}
 
 
-def uniform_metrics(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> dict[str, float]:
+def uniform_metrics(scored: Sequence[ScoredQuestion], groups: SourceGroups | None = None) -> dict[str, float]:
     """The log scores of uniform guessing, which gives every option the same probability."""
-    losses = np.log([len(row.keys) for row in rows])
-    [macro] = _macro_score(rows, losses, groups)(np.ones((1, len(rows))))
+    losses = np.log([len(one.keys) for one in scored])
+    [macro] = _macro_score(scored, losses, groups)(np.ones((1, len(scored))))
     return {"nll": float(losses.mean()), "exp_neg_macro_nll": float(macro)}
 
 
@@ -46,17 +46,17 @@ def headline_only(items: Iterable[Item]) -> list[Item]:
     return chosen
 
 
-def overall(rows: Sequence[ScoredQuestion], groups: Groups | None = None) -> Statistic:
+def overall(scored: Sequence[ScoredQuestion], groups: SourceGroups | None = None) -> Statistic:
     """The pooled metrics, and the score that weighs sources and their groups equally."""
-    pooled, macro = Scores(rows), _macro_score(rows, np.array([log_loss(row) for row in rows]), groups)
+    pooled, macro = PooledMetrics(scored), _macro_score(scored, np.array([log_loss(one) for one in scored]), groups)
     return lambda weights: pooled(weights) | {"exp_neg_macro_nll": macro(weights)}
 
 
 def _macro_score(
-    rows: Sequence[ScoredQuestion], losses: Doubles, groups: Groups | None
+    scored: Sequence[ScoredQuestion], losses: Doubles, groups: SourceGroups | None
 ) -> Callable[[Doubles], Doubles]:
     """exp(−loss), averaged within each source, then over a group's sources, then over the groups."""
-    sources = {source: np.array(found) for source, found in indices_by(rows, lambda row: row.source).items()}
+    sources = {source: np.array(found) for source, found in indices_by(scored, lambda one: one.source).items()}
     grouped = source_groups(sources, groups)
 
     def measure(weights: Doubles) -> Doubles:
@@ -67,11 +67,11 @@ def _macro_score(
     return measure
 
 
-def accuracy_by_question(rows: Sequence[ScoredQuestion]) -> Statistic:
-    questions = indices_by(rows, lambda row: row.question)
+def accuracy_by_question(scored: Sequence[ScoredQuestion]) -> Statistic:
+    questions = indices_by(scored, lambda one: one.question)
     order = np.concatenate(list(questions.values()))
     firsts = np.cumsum([0, *map(len, questions.values())])[:-1]
-    correct = confidence_and_correct(rows)[1][order]
+    correct = confidence_and_correct(scored)[1][order]
 
     def measure(weights: Doubles) -> Values:
         weights = weights.take(order, 1)
@@ -81,9 +81,9 @@ def accuracy_by_question(rows: Sequence[ScoredQuestion]) -> Statistic:
     return measure
 
 
-def over_tasks(rows: Sequence[ScoredQuestion]) -> Statistic:
+def over_tasks(scored: Sequence[ScoredQuestion]) -> Statistic:
     """Each metric's mean over the tasks that have it."""
-    tasks = [Scores(rows, found) for found in indices_by(rows, lambda row: row.task).values()]
+    tasks = [PooledMetrics(scored, found) for found in indices_by(scored, lambda one: one.task).values()]
 
     def measure(weights: Doubles) -> Values:
         measured = [task(weights) for task in tasks]
@@ -93,7 +93,7 @@ def over_tasks(rows: Sequence[ScoredQuestion]) -> Statistic:
     return measure
 
 
-def source_groups(sources: Iterable[str], groups: Groups | None) -> list[Sequence[str]]:
+def source_groups(sources: Iterable[str], groups: SourceGroups | None) -> list[Sequence[str]]:
     present = sorted(set(sources))
     if not groups:
         return [present]
@@ -103,13 +103,13 @@ def source_groups(sources: Iterable[str], groups: Groups | None) -> list[Sequenc
     return list(groups.values())
 
 
-class Scores:
-    """The metrics of the rows at `indices`, as a `Statistic` of the weights of all rows."""
+class PooledMetrics:
+    """The metrics of the questions at `indices`, as a `Statistic` of the weights of all questions."""
 
-    def __init__(self, rows: Sequence[ScoredQuestion], indices: Iterable[int] | None = None) -> None:
-        ranked = sorted(range(len(rows)) if indices is None else indices, key=lambda index: -rows[index].confidence)
+    def __init__(self, scored: Sequence[ScoredQuestion], indices: Iterable[int] | None = None) -> None:
+        ranked = sorted(range(len(scored)) if indices is None else indices, key=lambda index: -scored[index].confidence)
         self._ranked = np.array(ranked)
-        terms = np.array([_terms(rows[index]) for index in ranked])
+        terms = np.array([_terms(scored[index]) for index in ranked])
         confidence, correct = terms[:, 0], terms[:, 1]
         gaps = np.eye(BINS)[confidence_bins(confidence)] * (correct - confidence)[:, None]
         self._terms = np.hstack([terms, gaps])
@@ -141,8 +141,8 @@ class Scores:
         }
 
 
-def confidence_and_correct(rows: Sequence[ScoredQuestion]) -> tuple[Doubles, Doubles]:
-    return np.array([row.confidence for row in rows]), np.array([row.correct for row in rows], float)
+def confidence_and_correct(scored: Sequence[ScoredQuestion]) -> tuple[Doubles, Doubles]:
+    return np.array([one.confidence for one in scored]), np.array([one.correct for one in scored], float)
 
 
 def confidence_bins(confidence: Doubles) -> NDArray[np.intp]:
@@ -163,19 +163,19 @@ def number(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def log_loss(row: ScoredQuestion) -> float:
-    assert row.label is not None
-    return -math.log(max(row.probabilities[row.label], FLOOR if row.logits is None else sys.float_info.min))
+def log_loss(one: ScoredQuestion) -> float:
+    assert one.label is not None
+    return -math.log(max(one.probabilities[one.label], FLOOR if one.logits is None else sys.float_info.min))
 
 
-def _terms(row: ScoredQuestion) -> tuple[float, ...]:
-    """What the row adds to each sum of `Scores`."""
-    assert row.label is not None
-    p, label, confidence, correct = row.probabilities, row.label, row.confidence, row.correct
+def _terms(one: ScoredQuestion) -> tuple[float, ...]:
+    """What the question adds to each sum of `PooledMetrics`."""
+    assert one.label is not None
+    p, label, confidence, correct = one.probabilities, one.label, one.confidence, one.correct
     brier = sum((value - (index == label)) ** 2 for index, value in enumerate(p))
-    sure, is_score, distance, ranked = confidence >= CONFIDENT, row.type == "score", 0.0, 0.0
+    sure, is_score, distance, ranked = confidence >= CONFIDENT, one.type == "score", 0.0, 0.0
     if is_score:
         distance = abs(sum(level * value for level, value in enumerate(p)) - label)
         ranked = sum((below - (level >= label)) ** 2 for level, below in enumerate(accumulate(p[:-1])))
         ranked /= max(1, len(p) - 1)
-    return confidence, correct, log_loss(row), brier, sure, sure and not correct, is_score, distance, ranked
+    return confidence, correct, log_loss(one), brier, sure, sure and not correct, is_score, distance, ranked

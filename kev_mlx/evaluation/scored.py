@@ -18,18 +18,18 @@ FOLDS = 5
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ScoredQuestion:
-    id: str
-    question: str
+    id: str  # of the record
+    question: str  # its id in the request
     type: str
     keys: list[str]
-    label: int | None
+    label: int | None  # an index into `keys`
     probabilities: list[float]  # in the order of `keys`; they sum to 1
     logits: list[list[float]] | None = None  # [orders, options] at temperature 1; a server gives none
     temperature: float = 1.0  # the one that `probabilities` are at
     api_confidence: float | None = None  # the response's `confidence` field
     task: str = "custom"
     source: str = "custom"
-    group: str = ""
+    group: str = ""  # questions of one group are not independent
     variant: str = "clean"
     line: int = 0
     digest: str = ""  # of the request
@@ -57,15 +57,18 @@ class ScoredQuestion:
 
     @property
     def headline(self) -> bool:
+        """Whether it counts in the main figures, or is reported apart."""
         return is_headline(self.source, self.variant)
 
     @property
     def raw_logits(self) -> Doubles:
+        """[orders, options] at temperature 1. For a server, they are recovered from its probabilities."""
         if self.logits is not None:
             return np.array(self.logits)
         return np.log(np.maximum([self.probabilities], FLOOR)) * self.temperature
 
     def at(self, temperature: float) -> Self:
+        """The same answer at another temperature."""
         logits = self.raw_logits
         probabilities = softmax(logits / temperature).mean(0).tolist()
         return replace(self, probabilities=probabilities, logits=logits.tolist(), temperature=temperature)
@@ -74,11 +77,11 @@ class ScoredQuestion:
 def score_probabilities(
     record: Record, probabilities: Mapping[str, Sequence[float]], temperature: float = 1.0
 ) -> list[ScoredQuestion]:
-    """A row for each of the record's questions, from its probabilities in option order."""
-    rows, request_digest, state_digest = [], record.digest, digest(record.state_text)
+    """Score each of the record's questions from its probabilities in option order."""
+    scored, request_digest, state_digest = [], record.digest, digest(record.state_text)
     for name, question in record.questions.items():
         label, total = record.labels.get(name), math.fsum(probabilities[name])
-        rows.append(
+        scored.append(
             ScoredQuestion(
                 id=record.id,
                 question=name,
@@ -96,15 +99,15 @@ def score_probabilities(
                 state_digest=state_digest,
             )
         )
-    return rows
+    return scored
 
 
 def score_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: float = 1.0) -> list[ScoredQuestion]:
     """The same from each question's logits at temperature 1, [options] or [orders, options]."""
     raw = {name: np.atleast_2d(np.asarray(values, np.float64)) for name, values in logits.items()}
     probabilities = {name: softmax(values / temperature).mean(0).tolist() for name, values in raw.items()}
-    rows = score_probabilities(record, probabilities, temperature)
-    return [replace(row, logits=raw[row.question].tolist()) for row in rows]
+    scored = score_probabilities(record, probabilities, temperature)
+    return [replace(one, logits=raw[one.question].tolist()) for one in scored]
 
 
 def own_id(name: str) -> str:
@@ -112,25 +115,25 @@ def own_id(name: str) -> str:
     return "" if name.startswith("custom/") else name
 
 
-def indices_by(rows: Iterable[ScoredQuestion], key: Callable[[ScoredQuestion], str]) -> dict[str, list[int]]:
+def indices_by(scored: Iterable[ScoredQuestion], key: Callable[[ScoredQuestion], str]) -> dict[str, list[int]]:
     found = defaultdict(list)
-    for index, row in enumerate(rows):
-        found[key(row)].append(index)
+    for index, one in enumerate(scored):
+        found[key(one)].append(index)
     return dict(sorted(found.items()))
 
 
-def clusters_by_source(rows: Sequence[ScoredQuestion]) -> list[list[list[int]]]:
-    """For each source, each group's row indices. The file's order does not matter where records have ids."""
+def clusters_by_source(scored: Sequence[ScoredQuestion]) -> list[list[list[int]]]:
+    """For each source, the indices of each group's questions. Where records have ids, their order does not matter."""
     sources: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index in sorted(range(len(rows)), key=lambda index: (rows[index].id, rows[index].question)):
-        sources[rows[index].source][rows[index].group].append(index)
+    for index in sorted(range(len(scored)), key=lambda index: (scored[index].id, scored[index].question)):
+        sources[scored[index].source][scored[index].group].append(index)
     return [list(sources[source].values()) for source in sorted(sources)]
 
 
-def folds(rows: Sequence[ScoredQuestion]) -> NDArray[np.intp]:
-    """Each row's fold. Whole groups are shuffled within each source and dealt in turn."""
-    random, fold_of = np.random.default_rng(0), np.empty(len(rows), np.intp)
-    shuffled = (groups[index] for groups in clusters_by_source(rows) for index in random.permutation(len(groups)))
+def folds(scored: Sequence[ScoredQuestion]) -> NDArray[np.intp]:
+    """Each question's fold. Whole groups are shuffled within each source and dealt in turn."""
+    random, fold_of = np.random.default_rng(0), np.empty(len(scored), np.intp)
+    shuffled = (groups[index] for groups in clusters_by_source(scored) for index in random.permutation(len(groups)))
     for turn, members in enumerate(shuffled):
         fold_of[members] = turn % FOLDS
     return fold_of

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from kev_mlx.evaluation.bootstrap import Estimate, estimate
-from kev_mlx.evaluation.metrics import Groups, Scores, headline_only, metrics, overall, uniform_metrics
+from kev_mlx.evaluation.metrics import PooledMetrics, SourceGroups, headline_only, metrics, overall, uniform_metrics
 from kev_mlx.evaluation.questions import QuestionResult, question_result
 from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
@@ -86,14 +86,14 @@ def summarize(run: Run, dataset: Dataset | None = None) -> Evaluation:
 
 
 def measure(
-    scored: Sequence[ScoredQuestion], groups: Groups | None = None
+    scored: Sequence[ScoredQuestion], groups: SourceGroups | None = None
 ) -> tuple[Slice, dict[str, dict[str, Slice]]]:
     """The metrics with their intervals: of the whole, and of each type, source and task."""
     parts = {by: {name: tuple(at) for name, at in indices_by(scored, attrgetter(by)).items()} for by in BREAKDOWNS}
     # Tasks are often the types, and one source is often the whole: measure each set of questions once.
     everything = tuple(range(len(scored)))
     distinct = list({at: None for found in parts.values() for at in found.values() if at != everything})
-    whole, *others = estimate(scored, [overall(scored, groups), *(Scores(scored, at) for at in distinct)])
+    whole, *others = estimate(scored, [overall(scored, groups), *(PooledMetrics(scored, at) for at in distinct)])
     pooled = {name: found for name, found in whole.items() if name != "exp_neg_macro_nll"}
     measured = {
         at: Slice(len(at), estimates, {"nll": uniform_metrics([scored[index] for index in at])["nll"]})

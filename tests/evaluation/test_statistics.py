@@ -10,7 +10,7 @@ from pytest import approx
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import paired_differences
 from kev_mlx.evaluation.comparison import AnsweredSide, compare_sides
-from kev_mlx.evaluation.metrics import Scores, metrics
+from kev_mlx.evaluation.metrics import PooledMetrics, metrics
 from kev_mlx.evaluation.summary import measure
 from kev_mlx.evaluation.threshold import share_interval
 from tests.evaluation.material import binary, random_rows, row
@@ -63,7 +63,7 @@ def test_sources_weigh_equally_within_groups_and_groups_equally():
 def test_a_weight_is_a_number_of_copies(weights):
     rows = [replace(r, type="score") for r in random_rows(12)]
     expected = metrics([r for r, count in zip(rows, weights, strict=True) for _ in range(count)])
-    for name, [value] in Scores(rows)(np.array([weights], float)).items():
+    for name, [value] in PooledMetrics(rows)(np.array([weights], float)).items():
         assert math.isnan(value) if expected[name] is None else value == approx(expected[name])
 
 
