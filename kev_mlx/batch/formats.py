@@ -1,12 +1,10 @@
 """A batch's output: one record for each input row, which starts with that row's line number."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from kev_mlx.clients.client import top_options
 from kev_mlx.errors import KevError
-from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, Table
 from kev_mlx.records.writing import distinct_names
@@ -19,12 +17,12 @@ FIELDS = {
 }
 DECISION_FIELDS = ("decision", "runner_up", "runner_up_probability")
 Outcome = dict[str, Any] | KevError  # a response, or why there is none
-ThresholdOf = Callable[[str, RenderedQuestion], float | None]  # None: always review
+Thresholds = dict[str, float | None]  # by question, and empty when none are asked for. None: always review
 
 
 class JsonLayout:
-    def __init__(self, table: Table, threshold_of: ThresholdOf | None) -> None:
-        self._flat, self._threshold_of = table.flat, threshold_of
+    def __init__(self, table: Table, thresholds: Thresholds) -> None:
+        self._flat, self._thresholds = table.flat, thresholds
 
     def encode(self, row: Record | BadRow, outcome: Outcome) -> bytes:
         record: dict[str, Any] = {"line": row.line} | ({"row": row.cells} if self._flat else row.cells)
@@ -32,8 +30,8 @@ class JsonLayout:
             own = {"id": row.id} if self._flat and row.has_own_id else {}
             record |= own | {"digest": row.digest}
         record |= {"error": str(outcome)} if isinstance(outcome, KevError) else outcome
-        if self._threshold_of and "answers" in record and isinstance(row, Record):
-            flat = _flat_answers(row, record["answers"], self._threshold_of)
+        if self._thresholds and "answers" in record and isinstance(row, Record):
+            flat = _flat_answers(row, record["answers"], self._thresholds)
             record["answers"] = {
                 name: record["answers"][name] | {field: answer[field] for field in DECISION_FIELDS}
                 for name, answer in flat.items()
@@ -42,9 +40,9 @@ class JsonLayout:
 
 
 class SheetLayout:
-    def __init__(self, table: Table, threshold_of: ThresholdOf | None = None, *, staged: bool = False) -> None:
-        extra = (*DECISION_FIELDS * bool(threshold_of), *("stage",) * staged)
-        self._echoed, self._threshold_of = table.columns if table.flat else ["id"], threshold_of
+    def __init__(self, table: Table, thresholds: Thresholds, *, staged: bool = False) -> None:
+        extra = (*DECISION_FIELDS * bool(thresholds), *("stage",) * staged)
+        self._echoed, self._thresholds = table.columns if table.flat else ["id"], thresholds
         self.fields = [(name, field) for name, own in _fields(table).items() for field in (*own, *extra)]
         ours = [*(f"{name}.{field}" for name, field in self.fields), "error"]
         self.header = ["line", *distinct_names(self._echoed, ["line", *ours]), *ours]
@@ -52,7 +50,7 @@ class SheetLayout:
     def cells(self, row: Record | BadRow, outcome: Outcome) -> list[Any]:
         answers = {}
         if isinstance(row, Record) and not isinstance(outcome, KevError):
-            answers = _flat_answers(row, outcome["answers"], self._threshold_of)
+            answers = _flat_answers(row, outcome["answers"], self._thresholds)
         return [
             row.line,
             *(None if (cell := row.cells.get(name)) is None else _as_text(cell) for name in self._echoed),
@@ -61,18 +59,16 @@ class SheetLayout:
         ]
 
 
-def _flat_answers(
-    record: Record, answers: dict[str, Any], threshold_of: ThresholdOf | None
-) -> dict[str, dict[str, Any]]:
+def _flat_answers(record: Record, answers: dict[str, Any], thresholds: Thresholds) -> dict[str, dict[str, Any]]:
     flat = {}
-    for name, question in record.questions.items():
+    for name in record.questions:
         answer = answers[name] | {"stage": answers[name].get("x_stage")}
         if "probability" not in answer:  # else it came from a CSV output of format 1, which kept no runner-up
             ranked = [*top_options(answer), (None, None)]
             answer["answer"], answer["probability"] = ranked[0]
             answer["runner_up"], answer["runner_up_probability"] = ranked[1]
-        if threshold_of:
-            threshold = threshold_of(name, question)
+        if thresholds:
+            threshold = thresholds[name]
             answer["decision"] = (
                 "automatic" if threshold is not None and answer["probability"] >= threshold else "review"
             )

@@ -37,7 +37,7 @@ def import_output(file: BinaryIO, table: Table, journal: Journal, key: Callable[
     journal.forget_answers()
     journal.forget_pieces()
     rows, is_csv = table.records(), file.name.lower().endswith(".csv")
-    layout = SheetLayout(table) if is_csv else None
+    layout = SheetLayout(table, {}) if is_csv else None
     try:
         for number, (piece, whole) in enumerate(_pieces(file, is_csv)):
             journal.add_piece(piece)

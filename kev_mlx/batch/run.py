@@ -7,12 +7,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, Unpack
 
 from kev_convert.console import progress, say
-from kev_mlx.batch.formats import JsonLayout, Outcome, SheetLayout, ThresholdOf
+from kev_mlx.batch.formats import JsonLayout, Outcome, SheetLayout, Thresholds
 from kev_mlx.batch.job import Job, request_key
 from kev_mlx.batch.journal import Journal
 from kev_mlx.clients import Options, split_options
@@ -21,7 +21,7 @@ from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.request import Request
 from kev_mlx.records import Data
-from kev_mlx.records.files import at_line
+from kev_mlx.records.files import at_line, excerpt
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, Table
 from kev_mlx.records.writing import SHEET_FORMATS, CsvEncoder, encode_workbook, require_workbook_fits
@@ -61,11 +61,12 @@ def answer_file(
     if format == "xlsx":
         require_workbook_fits(rows)
     with open_client(**asking) as client:
-        result, began, threshold_of = BatchResult({}, rows), time.perf_counter(), _thresholds(thresholds, table, client)
+        limits = _thresholds(Path(thresholds), table, client) if thresholds else {}
+        result, began = BatchResult({}, rows), time.perf_counter()
         with job.open(client) if job else nullcontext():
             answered = _answer(table, client, job.journal if job else None, result)
             with closing(answered):
-                pieces = _encode(answered, table, format, threshold_of, staged=bool(client.stages), to_file=bool(job))
+                pieces = _encode(answered, table, format, limits, staged=bool(client.stages), to_file=bool(job))
                 for piece in pieces:
                     job.write(piece) if job else _print(piece)
         result.identity, result.seconds = client.identity(), time.perf_counter() - began
@@ -81,8 +82,21 @@ def _format(out: Path | None, given: str | None) -> str:
     return suffix
 
 
-def _thresholds(path: str | Path | None, table: Table, client: Client) -> ThresholdOf | None:
-    return None
+def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | None]:
+    """Each question's, if the run measured this model on these columns and wordings. None sends all to review."""
+    from kev_mlx.evaluation.saved import read_thresholds
+
+    run, found = read_thresholds(path), {}
+    records = (row for row in table.records() if isinstance(row, Record))
+    for record in islice(records, 1 if table.flat else None):  # flat rows all have the same questions
+        run.require_same(client.fingerprint_for(record.request), table.state_columns if table.flat else [])
+        unmeasured = record.questions.keys() - run.by_question.keys()
+        found |= {name: None if name in unmeasured else run.of(name, q) for name, q in record.questions.items()}
+    if found and not found.keys() & run.by_question.keys():
+        raise KevError(f"{path} measured none of these questions. Run `kev-mlx eval` with them.")
+    if without := [name for name, threshold in found.items() if threshold is None]:
+        say(f"{path} has no threshold for {excerpt(', '.join(without), 200)}, so all those answers go to review.")
+    return found
 
 
 def _answer(table: Table, client: Client, journal: Journal | None, result: BatchResult) -> Generator[Answered]:
@@ -146,16 +160,16 @@ def _encode(
     answered: Iterator[Answered],
     table: Table,
     format: str,
-    threshold_of: ThresholdOf | None,
+    thresholds: Thresholds,
     *,
     staged: bool,
     to_file: bool,
 ) -> Iterator[bytes]:
     """The output in pieces: a record each, or blocks of a workbook once every row is answered."""
     if format == "jsonl":
-        yield from starmap(JsonLayout(table, threshold_of).encode, answered)
+        yield from starmap(JsonLayout(table, thresholds).encode, answered)
         return
-    layout = SheetLayout(table, threshold_of, staged=staged)
+    layout = SheetLayout(table, thresholds, staged=staged)
     if format == "xlsx":
         content = encode_workbook(layout.header, starmap(layout.cells, answered))
         yield from (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))

@@ -1,14 +1,19 @@
 import csv
+import io
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 from pytest import approx
+from python_calamine import load_workbook
 
 from kev_mlx.batch.journal import open_journal
 from tests.evaluation.material import EXAMPLES, QUESTIONS, TINY, read_lines, respond, write_lines
@@ -177,3 +182,165 @@ def test_two_batches_cannot_write_one_file(run, command):
 )
 def test_mistakes_are_named(run, command, arguments, cause):
     assert cause in run(*command, *arguments, status=1).err
+
+
+def read_workbook(name):
+    return load_workbook(name).get_sheet_by_index(0).to_python()
+
+
+def states_sent(server):
+    return sorted((body["state"] for body in server.bodies), key=str)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "state"),
+    [
+        ("id,subject,body,team\n0017,Hi,Late,billing\n", [], {"subject": "Hi", "body": "Late"}),
+        (
+            "id,subject,body\n0017,Hi,Late\n",
+            ["--column", "body", "--column", "subject"],
+            {"body": "Late", "subject": "Hi"},
+        ),
+        ("text,agent\nLate,billing\n", ["--label", "team=agent"], "Late"),
+    ],
+)
+def test_the_state_has_every_named_column_and_no_label(run, server, content, columns, state):
+    Path("in.csv").write_text(content)
+    run("batch", "in.csv", *ASK, *columns, "--url", server.url)
+    assert states_sent(server) == [state]
+
+
+def test_another_encoding_is_refused_before_any_work(run, server):
+    Path("in.csv").write_bytes(b"id;text\n" + b"1;fine\n" * 5000 + b"2;caf\xe9\n")
+    error = run("batch", "in.csv", *ASK, "--out", "out.csv", "--url", server.url, status=1).err
+    assert "line 5002" in error and "--encoding" in error
+    assert not server.bodies and os.listdir() == ["in.csv"]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.xlsx"])
+def test_a_grown_export_costs_only_its_new_and_changed_rows(run, command, server, name, monkeypatch):
+    monkeypatch.setattr("kev_mlx.batch.run.MOST_WAITING_ROWS", 2)
+    run(*command, "--out", name, status=3)
+    Path("in.csv").write_text('id,text\n5,New\n4,Last\n3,Zoë\n1,"Two\nlines, ""quoted"""\n2,Filled\n', encoding="utf-8")
+    server.bodies.clear()
+    assert "5 of 5 rows, 3 of them in an earlier run" in run(*command, "--out", name).err
+    assert states_sent(server) == ["Filled", "New"]
+    run(*command, "--out", f"fresh-{name}")
+    read = read_workbook if name.endswith("xlsx") else lambda name: Path(name).read_bytes()
+    assert read(name) == read(f"fresh-{name}")
+
+
+def test_deleting_the_output_starts_again(run, command, server):
+    run(*command, "--out", "out.csv", status=3)
+    Path("out.csv").unlink()
+    run(*command, "--out", "out.csv", status=3)
+    assert len(server.bodies) == 6
+
+
+@pytest.mark.parametrize("edit", [(b"Zo", b"Jo"), (b"Last", b"L"), (b"Last", b"Last of all")])
+def test_an_output_that_somebody_has_edited_is_kept(run, command, edit):
+    run(*command, "--out", out := Path("out.csv"), status=3)
+    out.write_bytes(edited := out.read_bytes().replace(*edit))
+    assert "has been changed" in run(*command, "--out", out, status=1).err
+    assert out.read_bytes() == edited
+
+
+def test_a_workbook_keeps_text_as_text_and_survives_an_outage(run, server):
+    texts = ["=1+1", "http://example.test", "<r><t>x</t></r>", "0017", "_x0041_\x07"]
+    Path("in.csv").write_text("\n".join(["text", *texts]))
+    command = ["batch", "in.csv", *ASK, "--column", "text", "--out", "out.xlsx", "--url", server.url]
+    server.interfere = lambda body: body["state"] == "0017" and (401, {}, "no")
+    run(*command, status=1)
+    server.interfere = lambda body: None
+    assert "3 of them in an earlier run" in run(*command).err
+    header, *rows = read_workbook("out.xlsx")
+    assert [row[1] for row in rows] == texts
+    assert (
+        rows[0][header.index("mood.score")] == respond(server.bodies[0] | {"state": "=1+1"})["answers"]["mood"]["score"]
+    )
+    assert b"<f>" not in ZipFile("out.xlsx").read("xl/worksheets/sheet1.xml")
+
+
+def test_a_csv_has_the_inputs_separator_and_the_decimal_mark_that_goes_with_it(run, server):
+    Path("in.csv").write_text("id;text\n1.5;Zoë\n", encoding="utf-8")
+    server.probabilities = lambda state, name, keys: [0.25, 0.75]
+    write_lines(Path("q.json"), [{"urgent": {"type": "noul"}}])
+    command = ["batch", "in.csv", "--questions", "q.json", "--url", server.url]
+    expected = "line;id;text;urgent.answer;urgent.probability;urgent.noul;error\r\n2;1.5;Zoë;true;0,75;0,75;\r\n"
+    run(*command, "--out", "out.csv")
+    assert Path("out.csv").read_bytes() == expected.encode("utf-8-sig")
+    assert run(*command, "--format", "csv").out == expected
+
+
+def test_standard_input_to_standard_output(run, server, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'[{"id": 7, "text": "Late"}]')))
+    record = json.loads(run("batch", "-", *ASK, "--url", server.url).out)
+    assert (record["id"], record["answers"]) == ("7", respond(server.bodies[0])["answers"])
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.xlsx"])
+def test_nothing_written_is_more_readable_than_the_input(run, command, name):
+    Path("in.csv").chmod(0o600)
+    run(*command, "--out", name, "--json", "counts.json", status=3)
+    assert {path.stat().st_mode & 0o777 for path in Path().iterdir()} == {0o600}
+
+
+def test_a_server_that_changes_its_model_is_refused_between_runs_and_during_one(run, command, server):
+    server.card = {"name": "jev-latest", "run": "router", "fingerprint": "old"}
+    run(*command, "--out", "out.csv", "--json", "counts.json", status=3)
+    assert json.loads(Path("counts.json").read_text())["model"] == f"router at {server.url}"
+    server.interfere = lambda body: (200, {"x-kev-fingerprint": "new"}, json.dumps(respond(body)))
+    assert "changed its model" in run(*command, "--out", "other.csv", status=1).err
+    server.card["fingerprint"] = "new"
+    assert "differs in: model" in run(*command, "--out", "out.csv", status=1).err
+
+
+def test_a_changed_shard_is_another_model(run):
+    shutil.copytree(golden.checkpoint_folder("qwen35-full"), "model")
+    command = ["batch", EXAMPLES / "tickets.csv", *ASK, "--out", "out.csv", "--model", "model"]
+    run(*command)
+    shard = min(Path("model").glob("model*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-8] + bytes(8))
+    assert "differs in: model" in run(*command, status=1).err
+
+
+def test_thresholds_mark_each_answer_without_asking_again(run, server):
+    rows = [f"sure {n},billing" for n in range(80)] + [f"unsure {n},shipping" for n in range(10)]
+    Path("in.csv").write_text("\n".join(["text,team", *rows]))
+    chances = {"sure": {"billing": 0.97, "shipping": 0.01}, "unsure": {"billing": 0.5, "shipping": 0.48}}
+    server.probabilities = lambda state, name, keys: (
+        [chances[state.split()[0]].get(key, 0.02) for key in keys] if name == "team" else [0.0, 1.0]
+    )
+    options = ["in.csv", "--questions", write_lines(Path("q.json"), [QUESTIONS]), "--url", server.url]
+    run("eval", *options, "--json", "run.json", "--order-check", 0, "--error-budget", 0.1)
+    run("batch", *options, "--out", "out.csv")
+    server.bodies.clear()
+    run("batch", *options, "--out", "out.csv", "--thresholds", "run.json")
+    first, *_, last = written = read_csv("out.csv")
+    assert [row["team.decision"] for row in written] == ["automatic"] * 80 + ["review"] * 10 and not server.bodies
+    assert (first["team.runner_up"], last["team.runner_up"], last["team.runner_up_probability"]) == (
+        "returns",
+        "shipping",
+        "0.48",
+    )
+    assert {row["urgent.decision"] for row in written} == {"review"}  # it had no labels
+    answer = json.loads(run("batch", *options, "--thresholds", "run.json").out.splitlines()[0])["answers"]["team"]
+    assert (answer["choice"], answer["decision"], answer["runner_up"]) == ("billing", "automatic", "returns")
+
+    server.bodies.clear()
+    assert "another model" in run("batch", *options, "--thresholds", "run.json", "--url-model", "x", status=1).err
+    write_lines(Path("q.json"), [{"team": QUESTIONS["team"] | {"instructions": "Who?"}}])
+    assert "another wording" in run("batch", *options, "--thresholds", "run.json", status=1).err
+    assert not server.bodies
+
+
+def test_each_answer_names_its_stage(run, command, server):
+    def staged(body):
+        response = respond(body)
+        response["answers"]["team"]["x_stage"] = "shortcut"
+        return 200, {}, json.dumps(response)
+
+    server.card, server.interfere = {"name": "jev-latest", "stages": ["shortcut", "fitted"]}, staged
+    run(*command, "--out", "out.csv", status=3)
+    assert [row["team.stage"] for row in read_csv("out.csv")] == ["shortcut", "", "shortcut", "shortcut"]

@@ -2,7 +2,7 @@ import pytest
 
 from kev_mlx.errors import KevError
 from kev_mlx.records.table import BadRow, Table
-from kev_mlx.records.writing import safe_cell
+from kev_mlx.records.writing import SheetFile, safe_cell
 from tests.evaluation.material import EXAMPLES
 
 CLEAN = 'id,text,note\n1,"Late, again",a\n2,"Two\nlines ""quoted""",\n3,One\u2028line,c\n'
@@ -98,3 +98,38 @@ def test_a_formula_after_another_locales_separator_becomes_text():
 @pytest.mark.parametrize("text", ["-5", "+1.5", "-1,234.50", "-1e-05", "a = b", "Items:\n- one", ""])
 def test_numbers_and_prose_are_left_alone(text):
     assert safe_cell(text) == text
+
+
+def test_a_tsv_is_split_at_tabs_only(tmp_path):
+    texts = ["My parcel is late, very late, again", "Charged twice, please refund, today"]
+    (path := tmp_path / "in.tsv").write_text("\n".join(["text", *texts]))
+    assert [record.request.state for record in Table(path, questions=EXAMPLES / "questions.json").records()] == texts
+
+
+@pytest.mark.parametrize(
+    "title", ["Export\n", "Tickets in March\n", "All tickets (March 2026)\n", "Export\nMade at 9:30\n"]
+)
+@pytest.mark.parametrize("column", ["text", "Kundennachricht"])
+def test_a_title_above_one_column_is_never_taken_for_the_header(states, title, column):
+    text = f"{title}{column}\nMy parcel is late.\nI was charged twice.\n"
+    assert states(text, column) == ["My parcel is late.", "I was charged twice."]
+    with pytest.raises(KevError, match="cannot tell whether line 1 is the header"):
+        states(text)
+
+
+@pytest.mark.parametrize("text", ["My parcel is late.\nI was charged twice.\n", "1,Late\n2,Charged twice\n"])
+def test_a_first_row_of_data_is_not_taken_for_the_header(states, text):
+    with pytest.raises(KevError, match="cannot tell whether line 1 is the header"):
+        states(text)
+
+
+def test_a_repeated_column_that_is_not_named_does_no_harm(states):
+    assert states("text,tag,tag\nLate,a,b\n") == [{"text": "Late", "tag": "a", "tag (3)": "b"}]
+
+
+@pytest.mark.parametrize("name", ["wrong.csv", "wrong.xlsx"])
+def test_a_sheet_of_results_replaces_only_its_own_kind(tmp_path, name):
+    for _ in range(2):
+        SheetFile(tmp_path / name, "ours", ["label"]).write(["id", "label"], [["=1", 0.5]])
+    with pytest.raises(KevError, match="is not theirs"):
+        SheetFile(tmp_path / name, "theirs", ["score"])
