@@ -43,7 +43,9 @@ class Source:
         try:
             with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
                 for number, text in enumerate(file, 1):
-                    if UNDECODED.search(text):
+                    if found := UNDECODED.search(text):
+                        if found[0] == "\0" and number > 1:
+                            raise KevError(at_line(self.name, number, "The text holds a NUL byte. Remove it."))
                         raise UnicodeError
                     yield text.removeprefix("\ufeff") if number == 1 else text
         except UnicodeError:
@@ -118,8 +120,8 @@ def printable(text: str) -> str:
 
 
 def loosely(name: str) -> str:
-    """A name without the differences that people do not mean: case, outer spaces, the encoding of accents."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    """A name without the differences that people do not mean: case, outer spaces, the forms of accents and digits."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def excerpt(text: str, length: int) -> str:

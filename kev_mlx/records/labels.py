@@ -11,7 +11,7 @@ from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records.files import excerpt, loosely
 
 NOUL_WORDS = {"no": "false", "n": "false", "0": "false", "yes": "true", "y": "true", "1": "true"}
-WHOLE_NUMBER = re.compile(r"(\d+)(?:[.,]0{1,2})?")  # pandas writes 1.0 in a column that has blanks
+NUMBER = re.compile(r"\d{1,9}(?:\.\d+|,0{1,2})?(?:e[+-]?\d{1,2})?")  # pandas writes 1 as 1.0 in a column with blanks
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def option_index(where: str, question: RenderedQuestion, value: Any, *, in_colum
         word, expected = NOUL_WORDS.get(word, word), "true or false"
     elif question.type == "score":
         expected = f"a level's text, or its index from 0 to {len(names) - 1}"
-        if in_column and any(WHOLE_NUMBER.fullmatch(level) for level in question.options):
+        if in_column and any(NUMBER.fullmatch(level) for level in question.options):
             # A column of ratings from 1 to 5 holds the levels' texts, although they look like indices.
             names, expected = question.options, "one of the levels: " + excerpt(", ".join(question.options), 200)
     matches = {index for index, name in enumerate(names) if _spelling(name) == word}
@@ -69,4 +69,4 @@ def soft_target(where: str, question: RenderedQuestion, given: Any) -> list[floa
 
 def _spelling(text: str) -> str:
     word = loosely(text)
-    return number[1] if (number := WHOLE_NUMBER.fullmatch(word)) else word
+    return str(float(word.replace(",", "."))).removesuffix(".0") if NUMBER.fullmatch(word) else word

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from statistics import mode
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kev_mlx.errors import KevError
 from kev_mlx.records.files import Source, excerpt, loosely
@@ -88,21 +88,29 @@ def open_workbook(source: Source, tab: str | None, names: Names) -> Sheet:
                 chosen = [about.name for about in tabs if about.visible == SheetVisibleEnum.Visible]
             else:
                 chosen = [about.name for about in tabs if loosely(about.name) == loosely(tab)]
-            filled = [sheet for name in chosen if (sheet := book.get_sheet_by_name(name)).height]
+            filled = [
+                sheet for name in chosen if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height
+            ]
     except CalamineError as error:
         raise KevError(f"{source.name} cannot be read as a workbook: {error}.") from None
+    if len(filled) > 1:  # notes and summaries do not have the columns
+        filled = [sheet for sheet in filled if any(map(names.count, _cells(sheet, MOST_TITLE_ROWS)))] or filled
     if len(filled) > 1 or not chosen:
         listed = excerpt(", ".join(about.name for about in tabs), 300)
         raise KevError(f"{source.name} has these sheets: {listed}. Name one with --sheet.")
     if not filled:
         raise KevError(f"{source.name} is empty.")
-    first_line = (filled[0].start or (0, 0))[0] + 1
-    texts = (_trimmed([cell_value(value) for value in row]) for row in filled[0].to_python())
-    rows = [Cells(line, values) for line, values in enumerate(texts, first_line) if values]
+    rows = _cells(filled[0])
     header = _find_header(source.name, rows[:SAMPLE_LINES], names)
     # No delimiter can be misread here, so a note beside the table is one more column.
     unnamed = max(len(row.values) for row in rows if row.line >= header.line) - len(header.values)
     return Sheet(rows.__iter__, Cells(header.line, header.values + [""] * unnamed), header is not rows[0], None)
+
+
+def _cells(sheet: Any, most: int | None = None) -> list[Cells]:
+    """The rows of a workbook's sheet that are not blank, from its first filled column on."""
+    texts = (_trimmed([cell_value(value) for value in row]) for row in sheet.to_python(nrows=most))
+    return [Cells(line, values) for line, values in enumerate(texts, sheet.start[0] + 1) if values]
 
 
 def _split(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
@@ -178,4 +186,4 @@ def _heads_one_column(rows: list[Cells]) -> bool:
         return False
     if not rest or loosely(first) in USUAL_TEXT_COLUMNS:
         return True
-    return rows[1].line == rows[0].line + 1 and not COLUMN_NAME.fullmatch(rest[0])
+    return rows[1].line == rows[0].line + 1 and not any(map(COLUMN_NAME.fullmatch, rest[:4]))

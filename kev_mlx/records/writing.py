@@ -101,7 +101,7 @@ class SheetFile:
             return {*self._marks} <= {*re.split("[,;\t|]", file.readline(2**20).decode("utf-8-sig").strip())}
         try:
             book = load_workbook(file)
-            top = book.get_sheet_by_index(0).to_python(nrows=1)
+            top = book.get_sheet_by_index(0, load_merged_cells=False).to_python(nrows=1)
         except CalamineError:
             return False
         return len(book.sheet_names) == 1 and any({*self._marks} <= {*row} for row in top)

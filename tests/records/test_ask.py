@@ -45,7 +45,8 @@ def single_valued_options(command, path=()):
 
 def test_no_command_drops_an_option_that_is_given_twice(capsys):
     command = get_command(app)
-    assert len(every := list(single_valued_options(command))) > 50
+    every = list(single_valued_options(command))
+    assert len(every) > 50
     for arguments in every:
         with pytest.raises(SystemExit, match="2"):
             command.main(list(arguments))

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -185,7 +184,7 @@ def test_mistakes_are_named(run, command, arguments, cause):
 
 
 def read_workbook(name):
-    return load_workbook(name).get_sheet_by_index(0).to_python()
+    return load_workbook(name).get_sheet_by_index(0, load_merged_cells=False).to_python()
 
 
 def states_sent(server):
@@ -214,7 +213,7 @@ def test_another_encoding_is_refused_before_any_work(run, server):
     Path("in.csv").write_bytes(b"id;text\n" + b"1;fine\n" * 5000 + b"2;caf\xe9\n")
     error = run("batch", "in.csv", *ASK, "--out", "out.csv", "--url", server.url, status=1).err
     assert "line 5002" in error and "--encoding" in error
-    assert not server.bodies and os.listdir() == ["in.csv"]
+    assert not server.bodies and [*Path().iterdir()] == [Path("in.csv")]
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.xlsx"])
@@ -276,7 +275,7 @@ def test_standard_input_to_standard_output(run, server, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'[{"id": 7, "text": "Late"}]')))
     record = json.loads(run("batch", "-", *ASK, "--url", server.url).out)
     assert (record["id"], record["answers"]) == ("7", respond(server.bodies[0])["answers"])
-    assert not os.listdir()
+    assert not [*Path().iterdir()]
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.xlsx"])

@@ -31,7 +31,7 @@ def test_files_as_people_save_them(path, text):
     [
         *[("urgent", value, 1) for value in ("True", "yes", " YES", 1, "1")],
         *[("urgent", value, 0) for value in ("False", "no", 0, "0", 0.0)],
-        *[("mood", value, 1) for value in (1.0, "1", "Furious")],
+        *[("mood", value, 1) for value in (1.0, "1", "1.0", "1.00E+00", "１", "Furious")],
         ("team", "Returns ", 2),
     ],
 )

@@ -48,7 +48,7 @@ def as_workbook(rows, top=0, left=0, title=None, more=()):
             sheet.write_row(number, left, list(values))
         book.add_worksheet("Empty")
         for name in more:
-            book.add_worksheet(name).write(0, 0, "A note")
+            book.add_worksheet(name).write(0, 0, name)
     return content.getvalue()
 
 
@@ -155,9 +155,10 @@ def test_another_encoding_is_named_and_never_guessed():
             read(content.encode(encoding))
 
 
-def test_a_workbook_with_several_sheets_needs_one_named():
-    content = as_workbook(ROWS, more=["Notes"])
-    with pytest.raises(KevError, match=r"Tickets, Empty, Notes\. Name one with --sheet"):
+def test_a_workbook_with_several_likely_sheets_needs_one_named():
+    assert summary(read(as_workbook(ROWS, more=["Notes"]), "in.xlsx")) == EXPECTED
+    content = as_workbook(ROWS, more=["Team"])
+    with pytest.raises(KevError, match=r"Tickets, Empty, Team\. Name one with --sheet"):
         read(content, "in.xlsx")
     assert summary(read(content, "in.xlsx", sheet="tickets")) == EXPECTED
 
