@@ -24,9 +24,11 @@ class EmbeddingFile:
         self._tensor, self._digest = tensor, digest
         self._descriptor = os.open(tensor.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._checked: tuple[FileVersion | None, bool] = None, False  # a version, and whether it has that digest
+        self._sound = FileVersion.of(self._descriptor)  # the last version known to hold this model
+        self._replaced: FileVersion | None = None  # the last one known not to
         self._copy: Array | None = None
-        self._verified_version()
+        if descriptor_sha256(self._descriptor, tensor.path) != digest:
+            raise self._changed()
 
     def __getitem__(self, tokens: Array) -> Array:
         """[T] -> [T, H], in the stored type."""
@@ -58,10 +60,19 @@ class EmbeddingFile:
                 return np.frombuffer(b"".join(parts), self.dtype).reshape(-1, self.shape[1])
 
     def _verified_version(self) -> FileVersion:
-        version, (checked, intact) = FileVersion.of(self._descriptor), self._checked
-        if version != checked:  # a new mode or link also changes the version, so the content decides
-            intact = descriptor_sha256(self._descriptor, self._tensor.path) == self._digest
-            self._checked = version, intact
-        if not intact:
-            raise ModelChangedError(f"{self._tensor.path} was overwritten while it was in use. Load the model again.")
+        version, sound = FileVersion.of(self._descriptor), self._sound
+        if version == sound:
+            return version
+        if version == self._replaced or version.size != sound.size:
+            raise self._changed()
+        # Deleting a file, or a new mode or link, also changes its version. Unless it was deleted, the content decides.
+        same_time = version.modified_ns == sound.modified_ns and self._replaced is None
+        deleted = same_time and os.fstat(self._descriptor).st_nlink == 0
+        if not deleted and descriptor_sha256(self._descriptor, self._tensor.path) != self._digest:
+            self._replaced = version
+            raise self._changed()
+        self._sound = version
         return version
+
+    def _changed(self) -> ModelChangedError:
+        return ModelChangedError(f"{self._tensor.path} was overwritten while it was in use. Load the model again.")

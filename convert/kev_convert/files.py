@@ -96,7 +96,6 @@ def new_file(path: Path, sources: Iterable[Path] = ()) -> Iterator[BinaryIO]:
         restrict(draft, [*sources, path])
         _sync(draft)
         draft.replace(path)
-    _sync(path.parent)
 
 
 def write_json(path: Path, value: object, sources: Iterable[Path] = ()) -> None:
@@ -144,7 +143,6 @@ def new_folder(out: Path, sources: Iterable[Path] = (), *, replace: bool = False
                 out.rename(workspace / "old")
             require_vacant(out)
             draft.rename(out)  # fails if another writer has filled `out` since the line above
-        _sync(out.parent)
     except OSError as error:
         raise CheckpointError(f"Could not write {out}, so nothing was saved: {error}") from error
 
@@ -167,11 +165,13 @@ def _workspace(out: Path) -> Iterator[Path]:
     """A hidden, locked folder beside `out`, deleted afterwards."""
     out.parent.mkdir(parents=True, exist_ok=True)
     clear_abandoned(out.parent)
-    workspace = Path(tempfile.mkdtemp(prefix=f".{out.name}.", suffix=".partial", dir=out.parent))
+    workspace = Path(tempfile.mkdtemp(prefix=f".{out.name[:50]}.", suffix=".partial", dir=out.parent))
     try:
         with FileLock(workspace / "taking.lock"):
             (workspace / "taking.lock").rename(workspace / "kev.lock")  # `clear_abandoned` must never see it unlocked
             yield workspace
+        with suppress(OSError):  # the rename is done, and not every file system can sync a folder
+            _sync(out.parent)
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
 
