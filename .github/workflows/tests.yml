@@ -37,7 +37,7 @@ jobs:
       - uses: astral-sh/setup-uv@v6
         with:
           python-version: "3.11"
-      - run: uv run python -m kev_kernels.export "$RUNNER_TEMP/kernels"
+      - run: uv run kev-mlx doctor --export-kernels "$RUNNER_TEMP/kernels"
       - name: Compile every kernel variant, in the Metal of macOS 14 and of macOS 15
         run: |
           status=0

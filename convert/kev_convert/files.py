@@ -90,7 +90,7 @@ def new_file(path: Path, sources: Iterable[Path] = ()) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` by one rename if the block ends well."""
     path = path.resolve()
     with _workspace(path) as workspace:
-        draft = workspace / "new"
+        draft = workspace / "draft"
         with draft.open("wb") as file:
             yield file
         restrict(draft, [*sources, path])
