@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape
+from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape, NormShape, RopeShape
 
 Architecture = Literal["qwen3_5", "qwen3", "qwen2"]
 LayerType = Literal["linear_attention", "full_attention"]
@@ -41,7 +41,8 @@ class Geometry:
     def kernel_shapes(self) -> list[KernelShape]:
         """The sizes at which this model calls each Metal kernel."""
         attention = AttentionShape(self.query_heads, self.kv_heads, self.head_dim)
-        return [self.delta, attention] if self.delta else [attention]
+        rope = RopeShape(self.head_dim, self.rotary_dim, self.qk_norm)
+        return [*filter(None, [self.delta]), attention, NormShape(self.hidden_size), rope]
 
     def tensor_shapes(self) -> Shapes:
         """Every backbone tensor, by its name without a prefix, in MLX's layout."""

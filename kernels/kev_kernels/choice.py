@@ -10,8 +10,18 @@ from kev_kernels.cpu import CPU
 from kev_kernels.device import on_gpu
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
-from kev_kernels.route import DeltaInputs, DeltaWeights, Route
-from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape, attention_class, delta_class
+from kev_kernels.route import DeltaInputs, DeltaWeights, Rope, Route
+from kev_kernels.shapes import (
+    EVERY_PASS,
+    KERNELS,
+    AttentionShape,
+    DeltaShape,
+    KernelShape,
+    NormShape,
+    RopeShape,
+    attention_class,
+    delta_class,
+)
 from kev_kernels.tree import Reach, Recurrent, Tree
 from kev_kernels.verdicts import Verdict, verdict_on
 
@@ -22,28 +32,37 @@ def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
     """For a model whose matmuls are in `dtype`. A call in any other type or shape was not checked, and runs on ops."""
     if not on_gpu() and not _ops_wanted():
         return CPU
-    wins = {verdict.kernel: verdict.wins for verdict in verdicts(shapes, dtype)}
-    if not any(wins.values()):
+    judged = zip(shapes, verdicts(shapes, dtype), strict=False)
+    wins = {(KERNELS[type(shape)], shape, name) for shape, verdict in judged for name in verdict.wins}
+    if not wins:
         return OPS
+
+    def route(shape: KernelShape, pass_class: str, narrow: Sequence[mx.array], fp32: Sequence[mx.array]) -> Route:
+        checked = all(x.dtype == dtype for x in narrow) and all(x.dtype == mx.float32 for x in fp32)
+        return METAL if checked and (KERNELS[type(shape)], shape, pass_class) in wins else OPS
 
     def gated_delta(
         tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
     ) -> tuple[mx.array, Recurrent | None]:
-        checked = (
-            DeltaShape.of(weights) in shapes
-            and _all_of(dtype, *inputs)
-            and _all_of(mx.float32, weights.conv, weights.a_log, weights.dt_bias, weights.norm)
-            and (past is None or (past.tails.dtype, past.matrices.dtype) == (dtype, mx.float32))
-        )
-        route = METAL if checked and delta_class(tree) in wins["gated_delta"] else OPS
-        return route.gated_delta(tree, inputs, weights, past)
+        narrow, fp32 = [*inputs], [weights.conv, weights.a_log, weights.dt_bias, weights.norm]
+        if past:
+            narrow, fp32 = [*narrow, past.tails], [*fp32, past.matrices]
+        return route(DeltaShape.of(weights), delta_class(tree), narrow, fp32).gated_delta(tree, inputs, weights, past)
 
-    def attend(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        checked = AttentionShape.of(queries, keys) in shapes and _all_of(dtype, queries, keys, values)
-        route = METAL if checked and attention_class(reach, len(keys)) in wins["attention"] else OPS
-        return route.attention(reach, queries, keys, values)
+    def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        shape, pass_class = AttentionShape.of(queries, keys), attention_class(reach, len(keys))
+        return route(shape, pass_class, [queries, keys, values], []).attention(reach, queries, keys, values)
 
-    return OPS._replace(gated_delta=gated_delta, attention=attend)
+    def add_norm(residual: mx.array, update: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
+        chosen = route(NormShape(weight.size), EVERY_PASS, [update], [residual, weight])
+        return chosen.add_norm(residual, update, weight, eps)
+
+    def norm_rope(heads: mx.array, weight: mx.array | None, positions: mx.array, rope: Rope) -> mx.array:
+        fp32 = [] if weight is None else [weight]
+        chosen = route(RopeShape(rope.head_dim, rope.rotary_dim, bool(fp32)), EVERY_PASS, [heads], fp32)
+        return chosen.norm_rope(heads, weight, positions, rope)
+
+    return OPS._replace(gated_delta=gated_delta, attention=attention, add_norm=add_norm, norm_rope=norm_rope)
 
 
 def verdicts(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> list[Verdict]:
@@ -69,7 +88,3 @@ def _ops_wanted() -> bool:
 
 def on_metal_gpu() -> bool:
     return mx.metal.is_available() and on_gpu()
-
-
-def _all_of(dtype: mx.Dtype, *arrays: mx.array) -> bool:
-    return all(array.dtype == dtype for array in arrays)

@@ -1,6 +1,6 @@
 """The child process of the first-run check: `python -m kev_kernels.probe KERNEL DTYPE DIMENSION...`.
 
-It prints the verdict on a kernel that is right. Otherwise it exits with the reason, unless the kernel kills it first.
+It prints a verdict. If the machine and not the kernel was at fault, it exits with the reason instead.
 """
 
 import sys
@@ -10,12 +10,15 @@ import mlx.core as mx
 
 from kev_kernels.metal import METAL, attention, delta
 from kev_kernels.ops import OPS
+from kev_kernels.route import Route
 from kev_kernels.samples import TOLERANCES, Call, call_on, distance, prefix, request, segment
-from kev_kernels.shapes import AttentionShape, DeltaShape
+from kev_kernels.shapes import EVERY_PASS, KERNELS, AttentionShape, DeltaShape, KernelShape
 from kev_kernels.tree import Tree
-from kev_kernels.verdicts import Timing, Verdict
+from kev_kernels.verdicts import Timing, Verdict, is_passing_trouble
 
-REPEATS = 7
+CHAINED_CALLS = 8
+MOST_ROUNDS = 5
+ENOUGH_SECONDS = 1.0  # for timing one class
 
 
 def awkward_trees() -> list[Tree]:
@@ -25,26 +28,32 @@ def awkward_trees() -> list[Tree]:
     return [Tree([segment(1)]), Tree(mixed), Tree(request([], [3], prefix(2 * attention.KEYS_PER_PART + 5)))]
 
 
-def typical_trees(kernel: str) -> dict[str, Tree]:
-    """A pass of each shape class."""
+def typical_trees(shape: KernelShape) -> dict[str, Tree]:
+    """A pass of each class."""
     questions = [24] * 5
+    short = request([222, 8], questions)
+    if not isinstance(shape, DeltaShape | AttentionShape):
+        return {EVERY_PASS: Tree(short)}
     trees = {
-        "short": request([222, 8], questions),
+        "short": short,
         "crowded": [part for _ in range(10) for part in request([25], questions[:3])],
-        "long": request([1024], [], prefix(2048)),
+        "long": request([1024], [], prefix(4096)),
     }
-    if kernel == "attention":
-        trees["cached"] = request([], questions, prefix(8192))
+    if isinstance(shape, AttentionShape):
+        trees |= {"full": request([1024], []), "cached": request([], questions, prefix(8192))}
     return {name: Tree(segments) for name, segments in trees.items()}
 
 
-def examine(shape: AttentionShape | DeltaShape, dtype: mx.Dtype) -> dict[str, Timing]:
-    if not (delta.supports(shape) if isinstance(shape, DeltaShape) else attention.supports(shape)):
-        sys.exit("it is not written for heads of this size")
+def examine(shape: KernelShape, dtype: mx.Dtype) -> dict[str, Timing]:
+    """Raises `ValueError` for a kernel that is wrong, as MLX does for one that needs too many threads."""
+    if (isinstance(shape, DeltaShape) and not delta.supports(shape)) or (
+        isinstance(shape, AttentionShape) and not attention.supports(shape)
+    ):
+        raise ValueError("it is not written for heads of this size")
     for tree in awkward_trees():
         _check(call_on(tree, shape, dtype), dtype)
     timings = {}
-    for name, tree in typical_trees(shape.kernel).items():
+    for name, tree in typical_trees(shape).items():
         call = call_on(tree, shape, dtype)
         _check(call, dtype)
         timings[name] = _time(call)
@@ -54,28 +63,44 @@ def examine(shape: AttentionShape | DeltaShape, dtype: mx.Dtype) -> dict[str, Ti
 def _check(call: Call, dtype: mx.Dtype) -> None:
     apart = distance(call, METAL)
     if not apart <= TOLERANCES[dtype]:  # NaN fails too
-        sys.exit(f"it is wrong: off the ops route's result by {apart:.2g} of its largest value")
+        raise ValueError(f"it is wrong: off the ops route's result by {apart:.2g} of its largest value")
 
 
 def _time(call: Call) -> Timing:
-    """The best of several turns. The routes alternate, so that both meet the same clock speeds."""
-    best = [float("inf")] * 2
-    for _ in range(REPEATS):
-        for index, route in enumerate((METAL, OPS)):
-            start = time.perf_counter()
-            mx.eval(call.run(route))
-            best[index] = min(best[index], 1000 * (time.perf_counter() - start))
-    return Timing(metal_ms=best[0], ops_ms=best[1])
+    """The best of a few rounds. The routes alternate, so that both meet the same clock speeds."""
+    mx.eval(call.after(call.run(OPS)[0]).run(OPS))  # builds its kernels; the check has built Metal's
+    rounds: list[tuple[float, float]] = []
+    deadline = time.perf_counter() + ENOUGH_SECONDS
+    while not rounds or (len(rounds) < MOST_ROUNDS and time.perf_counter() < deadline):
+        rounds.append((_milliseconds(call, METAL), _milliseconds(call, OPS)))
+    metal_ms, ops_ms = map(min, zip(*rounds, strict=True))
+    return Timing(metal_ms=metal_ms, ops_ms=ops_ms)
+
+
+def _milliseconds(call: Call, route: Route) -> float:
+    """For one call in a chain. As in a real pass, Python builds each call while the GPU runs the one before."""
+    start = time.perf_counter()
+    for _ in range(CHAINED_CALLS):
+        outputs = call.run(route)
+        mx.async_eval(outputs)
+        call = call.after(outputs[0])
+    mx.eval(outputs)
+    return 1000 * (time.perf_counter() - start) / CHAINED_CALLS
 
 
 def main(kernel: str, dtype: str, *dimensions: str) -> None:
-    shape = (AttentionShape if kernel == "attention" else DeltaShape)._make(map(int, dimensions))
+    [shape] = (kind._make(map(int, dimensions)) for kind, name in KERNELS.items() if name == kernel)
+    verdict = Verdict(kernel=kernel, shape=str(shape), dtype=dtype)
     try:
-        timings = examine(shape, getattr(mx, dtype))
-    except (RuntimeError, ValueError) as error:  # how MLX reports what Metal refuses
-        lines = str(error).splitlines()
-        sys.exit("it failed: " + " ".join([*lines[:1], *[line for line in lines[1:] if "error" in line][:1]]))
-    print(Verdict(kernel=kernel, shape=str(shape), dtype=dtype, timings=timings).model_dump_json())
+        verdict.timings = examine(shape, getattr(mx, dtype))
+    except ValueError as error:
+        verdict.failure = str(error)
+    except RuntimeError as error:  # how MLX reports what Metal refuses
+        first, *others = str(error).splitlines()
+        verdict.failure = " ".join(["it failed:", first, *[line for line in others if "error" in line][:1]])
+        if is_passing_trouble(str(error)):
+            sys.exit(f"its check was cut short: {first}")
+    print(verdict.model_dump_json())
 
 
 if __name__ == "__main__":

@@ -1,20 +1,22 @@
-"""Seeded random calls of the two mixers, and a measure of how far two routes' results lie apart."""
+"""Seeded random calls of each kernel, and a measure of how far a route's results are from the ops route's."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
 from kev_kernels.ops import OPS
-from kev_kernels.route import DeltaInputs, DeltaWeights, Route
-from kev_kernels.shapes import AttentionShape, DeltaShape
+from kev_kernels.route import DeltaInputs, DeltaWeights, Rope, Route
+from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape, NormShape, RopeShape
 from kev_kernels.tree import Block, Prefix, Reach, Recurrent, Segment, Tree
 
-# Of a result's largest value: a few times the rounding of the output type.
+# As a share of a result's largest value: a few times the rounding of the output type.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
 
 
+# Each call holds one kernel's arguments. `after` gives a call that cannot start until this one's output is ready.
 class DeltaCall(NamedTuple):
     tree: Tree
     inputs: DeltaInputs
@@ -25,8 +27,8 @@ class DeltaCall(NamedTuple):
         output, kept = route.gated_delta(*self)
         return [output, *(kept or ())]
 
-    def widened(self) -> "DeltaCall":
-        return self._replace(inputs=DeltaInputs(*(x.astype(mx.float32) for x in self.inputs)))
+    def after(self, output: mx.array) -> Self:
+        return self._replace(inputs=self.inputs._replace(qkv=self.inputs.qkv + 0 * output[:1, :1]))
 
 
 class AttentionCall(NamedTuple):
@@ -38,30 +40,72 @@ class AttentionCall(NamedTuple):
     def run(self, route: Route) -> list[mx.array]:
         return [route.attention(*self)]
 
-    def widened(self) -> "AttentionCall":
-        return AttentionCall(self.reach, *(x.astype(mx.float32) for x in self[1:]))
+    def after(self, output: mx.array) -> Self:
+        return self._replace(queries=output)
 
 
-Call = DeltaCall | AttentionCall
+class NormCall(NamedTuple):
+    residual: mx.array
+    update: mx.array
+    weight: mx.array
+    eps: float
+
+    def run(self, route: Route) -> list[mx.array]:
+        return list(route.add_norm(*self))[::-1]
+
+    def after(self, output: mx.array) -> Self:
+        return self._replace(update=output)
 
 
-def call_on(tree: Tree, shape: AttentionShape | DeltaShape, dtype: mx.Dtype) -> Call:
-    if isinstance(shape, DeltaShape):
-        return delta_call(tree, shape, dtype)
-    return attention_call(tree, tree.reach, shape, dtype)
+class RopeCall(NamedTuple):
+    heads: mx.array
+    weight: mx.array | None
+    positions: mx.array
+    rope: Rope
+
+    def run(self, route: Route) -> list[mx.array]:
+        return [route.norm_rope(*self)]
+
+    def after(self, output: mx.array) -> Self:
+        return self._replace(heads=output)
+
+
+Call = DeltaCall | AttentionCall | NormCall | RopeCall
+
+
+def call_on(tree: Tree, shape: KernelShape, dtype: mx.Dtype) -> Call:
+    normal, rows = _normal(), len(tree.tokens)
+    match shape:
+        case DeltaShape():
+            return _delta_call(tree, shape, dtype)
+        case AttentionShape():
+            return attention_call(tree, tree.reach, shape, dtype)
+        case NormShape(width):
+            return NormCall(normal(rows, width), normal(rows, width).astype(dtype), normal(width), 1e-6)
+        case RopeShape(width, rotated, normed):
+            heads = normal(rows, 5, 2 * width).astype(dtype)  # as with a gate after each query
+            positions = mx.array(tree.positions % 100)  # at larger ones, fp32 angles differ by more than the tolerance
+            return RopeCall(heads, normal(width) if normed else None, positions, Rope(width, rotated, 1e7, 1e-6))
 
 
 def distance(call: Call, route: Route) -> float:
     """The worst difference from the ops route in fp32, as a share of that result's largest value. NaN if not finite."""
-    pairs = zip(call.run(route), call.widened().run(OPS), strict=True)
+    in_fp32 = tree_map(lambda x: x.astype(mx.float32) if getattr(x, "dtype", None) in TOLERANCES else x, call)
+    pairs = zip(call.run(route), in_fp32.run(OPS), strict=True)
     arrays = [[np.array(x.astype(mx.float32)) for x in pair] for pair in pairs]
     return float(np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in arrays]))
 
 
-def delta_call(tree: Tree, shape: DeltaShape, dtype: mx.Dtype) -> DeltaCall:
+def attention_call(tree: Tree, reach: Reach, shape: AttentionShape, dtype: mx.Dtype) -> AttentionCall:
+    normal, key_rows = _normal(), reach.cached_keys + len(tree.tokens)
+    queries = 2 * normal(len(reach.first), shape.query_heads, shape.head_dim)  # so that a few keys matter most
+    keys, values = (normal(key_rows, shape.kv_heads, shape.head_dim).astype(dtype) for _ in range(2))
+    return AttentionCall(reach, queries.astype(dtype), keys, values)
+
+
+def _delta_call(tree: Tree, shape: DeltaShape, dtype: mx.Dtype) -> DeltaCall:
     key_heads, value_heads, key_dim, value_dim, width = shape
-    normal, rows, prefixes = _normal(), len(tree.tokens), len(tree.prefixes)
-    channels = 2 * key_heads * key_dim + value_heads * value_dim
+    normal, rows, prefixes, channels = _normal(), len(tree.tokens), len(tree.prefixes), shape.channels
     widths = channels, value_heads * value_dim, value_heads, value_heads
     inputs = DeltaInputs(*(normal(rows, size).astype(dtype) for size in widths))
     rates = mx.linspace(-5, 2, value_heads)  # from a head that hardly forgets to one that forgets at once
@@ -72,23 +116,15 @@ def delta_call(tree: Tree, shape: DeltaShape, dtype: mx.Dtype) -> DeltaCall:
     return DeltaCall(tree, inputs, weights, past if prefixes else None)
 
 
-def attention_call(tree: Tree, reach: Reach, shape: AttentionShape, dtype: mx.Dtype) -> AttentionCall:
-    normal, key_rows = _normal(), sum(block.length for block in tree.blocks) + len(tree.tokens)
-    queries = 2 * normal(len(reach.first), shape.query_heads, shape.head_dim)  # so that a few keys matter most
-    keys, values = (normal(key_rows, shape.kv_heads, shape.head_dim).astype(dtype) for _ in range(2))
-    return AttentionCall(reach, queries.astype(dtype), keys, values)
-
-
 def segment(length: int, parent: Segment | Prefix | None = None, *, keep: bool = False) -> Segment:
-    """The mixers read no token ids. A segment that is not kept is read out in its middle and at its end."""
+    """The kernels read no token ids. A segment that is not kept is read out in its middle and at its end."""
     readouts = () if keep else sorted({length // 2, length - 1})
     return Segment(np.zeros(length, np.int32), parent, readouts, keep)
 
 
 def prefix(*lengths: int) -> Prefix:
-    """The layout of a cached prefix. Its arrays are passed to a mixer apart from the tree."""
-    empty = [mx.zeros((0, length, 0, 0)) for length in lengths]
-    return Prefix(tuple(Block(keys, keys) for keys in empty), None)
+    """The layout of a cached prefix. A kernel gets its arrays apart from the tree."""
+    return Prefix(tuple(map(Block.empty, lengths)), None)
 
 
 def request(state: Sequence[int], questions: Sequence[int], cached: Prefix | None = None) -> list[Segment]:

@@ -1,4 +1,4 @@
-"""Kernels are compiled and checked for a model's shape, and timed for each class of pass."""
+"""The sizes for which a kernel is compiled and checked, and the classes of pass on which it is timed."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ if TYPE_CHECKING:
     from kev_kernels.route import DeltaWeights
     from kev_kernels.tree import Reach, Tree
 
+EVERY_PASS = "all"  # the only class of the row-wise kernels
+
 
 class AttentionShape(NamedTuple):
     query_heads: int
     kv_heads: int
     head_dim: int
-
-    @property
-    def kernel(self) -> str:
-        return "attention"
 
     @classmethod
     def of(cls, queries: mx.array, keys: mx.array) -> AttentionShape:
@@ -36,10 +34,6 @@ class DeltaShape(NamedTuple):
     conv_width: int
 
     @property
-    def kernel(self) -> str:
-        return "gated_delta"
-
-    @property
     def channels(self) -> int:
         """Width of the convolution's input: all of q, then k, then v."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
@@ -54,7 +48,30 @@ class DeltaShape(NamedTuple):
         return f"{self.key_heads}/{self.value_heads} heads of {self.key_dim}x{self.value_dim}"
 
 
-KernelShape = AttentionShape | DeltaShape
+class NormShape(NamedTuple):
+    hidden_size: int
+
+    def __str__(self) -> str:
+        return f"rows of {self.hidden_size}"
+
+
+class RopeShape(NamedTuple):
+    head_dim: int
+    rotary_dim: int
+    normed: bool
+
+    def __str__(self) -> str:
+        return f"{self.rotary_dim} of {self.head_dim} rotated" + ("" if self.normed else ", no norm")
+
+
+KernelShape = AttentionShape | DeltaShape | NormShape | RopeShape
+# Each is named for its field of `Route`.
+KERNELS: dict[type[KernelShape], str] = {
+    DeltaShape: "gated_delta",
+    AttentionShape: "attention",
+    NormShape: "add_norm",
+    RopeShape: "norm_rope",
+}
 
 
 def delta_class(tree: Tree) -> str:
@@ -64,8 +81,9 @@ def delta_class(tree: Tree) -> str:
 
 
 def attention_class(reach: Reach, key_count: int) -> str:
+    """From 512 queries, an M5 runs the ops route on a faster kernel."""
     if len(reach.groups) > 8:
         return "crowded"
-    if key_count <= 1024:
-        return "short"
-    return "long" if len(reach.first) > 256 else "cached"
+    if len(reach.first) < 512:
+        return "short" if key_count <= 1024 else "cached"
+    return "full" if key_count <= 2048 else "long"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from itertools import accumulate, groupby
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -31,6 +31,14 @@ class Block:
 
     keys: mx.array  # [L, N, Hkv, D]
     values: mx.array
+
+    @classmethod
+    def empty(cls, length: int) -> Block:
+        """The block of a pass that has no attention layer."""
+        import mlx.core as mx
+
+        nothing = mx.array(np.empty((0, length, 0, 0), np.float32))
+        return cls(nothing, nothing)
 
     @property
     def length(self) -> int:
@@ -55,7 +63,7 @@ class Prefix:
     blocks: tuple[Block, ...]
     recurrent: Recurrent | None
     depth: int | None = None  # how many layers it holds, if its pass stopped before the last
-    # By number of layers run: the hidden states of all its tokens, summed. Only for the depths that its pass pooled.
+    # By number of layers run: the summed hidden states of its tokens after the first, where its pass pooled them.
     sums: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
 
     @property
@@ -199,20 +207,21 @@ def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:
 
 
 Layout = TypeVar("Layout")
+Options = TypeVarTuple("Options")
 Tables = TypeVar("Tables")
 Key = TypeVar("Key")
 
 
-def once_per_pass(build: Callable[[Layout, int], Tables]) -> Callable[[Layout, int], Tables]:
-    """Share tables between the layers of a pass, without keeping its layout, or the cache behind that, alive."""
-    built: WeakKeyDictionary[Layout, dict[int, Tables]] = WeakKeyDictionary()
+def once_per_pass(build: Callable[[Layout, *Options], Tables]) -> Callable[[Layout, *Options], Tables]:
+    """Cache index tables for as long as their `Tree` or `Reach` lives, so that the layers of a pass share them."""
+    built: WeakKeyDictionary[Layout, dict[tuple[*Options], Tables]] = WeakKeyDictionary()
 
     @wraps(build)
-    def tables(layout: Layout, size: int) -> Tables:
-        by_size = built.setdefault(layout, {})
-        if size not in by_size:
-            by_size[size] = build(layout, size)
-        return by_size[size]
+    def tables(layout: Layout, *options: *Options) -> Tables:
+        by_options = built.setdefault(layout, {})
+        if options not in by_options:
+            by_options[options] = build(layout, *options)
+        return by_options[options]
 
     return tables
 

@@ -4,8 +4,10 @@ import hashlib
 import logging
 import os
 import platform
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,16 +15,21 @@ import mlx.core as mx
 import platformdirs
 from pydantic import BaseModel, ValidationError
 
-from kev_kernels.shapes import AttentionShape, DeltaShape
+from kev_kernels.device import OUT_OF_MEMORY
+from kev_kernels.shapes import KERNELS, KernelShape
 
 PROBE = [sys.executable, "-P", "-m", "kev_kernels.probe"]
 TIME_LIMIT = 120.0  # seconds
+MOST_TIMEOUTS = 2  # one may be a busy machine's; after this many in a row, the kernel is taken to hang
+FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGTRAP, signal.SIGFPE, signal.SIGABRT}
+# How Metal reports a GPU that another program has reset or needs, and a compiler service that has gone away.
+BUSY_MACHINE = ("InnocentVictim", "ImpactingInteractivity", "XPC_ERROR")
 
 log = logging.getLogger(__name__)
 
 
 class Timing(BaseModel):
-    """One layer's call, from Python to the finished result."""
+    """Of one layer's call."""
 
     metal_ms: float
     ops_ms: float
@@ -33,11 +40,12 @@ class Verdict(BaseModel):
     shape: str
     dtype: str
     failure: str | None = None
-    timings: dict[str, Timing] = {}  # by shape class; none after a failure
+    timings: dict[str, Timing] = {}  # by class of pass; none after a failure
+    timeouts: int = 0  # checks in a row that did not finish
 
     @property
     def wins(self) -> list[str]:
-        """The shape classes that run on this kernel."""
+        """The classes of pass that run on this kernel."""
         return [name for name, timing in self.timings.items() if timing.metal_ms < timing.ops_ms]
 
     @property
@@ -49,26 +57,50 @@ class Verdict(BaseModel):
         return f"used for {', '.join(self.wins)} passes: right, and faster than the ops route"
 
 
-def verdict_on(shape: AttentionShape | DeltaShape, dtype: mx.Dtype, *, recheck: bool = False) -> Verdict:
-    """The recorded verdict, or else a new one."""
-    subject = [shape.kernel, str(dtype).removeprefix("mlx.core."), *map(str, shape)]
+class InconclusiveError(Exception):
+    """A check ended for a reason that may not be the kernel's."""
+
+
+def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) -> Verdict:
+    """The recorded verdict, or else a new one. A failure is recorded only if it would happen again."""
+    verdict = Verdict(kernel=KERNELS[type(shape)], shape=str(shape), dtype=str(dtype).removeprefix("mlx.core."))
+    subject = [verdict.kernel, verdict.dtype, *(str(int(size)) for size in shape)]
     record = records_folder() / f"{'-'.join(subject)}-{_circumstances()}.json"
-    if not recheck:
-        try:
-            return Verdict.model_validate_json(record.read_bytes())
-        except (OSError, ValidationError):
-            pass
-    print(f"Checking the Metal {shape.kernel} kernel ({shape}) on this machine. This is done once.", file=sys.stderr)
-    verdict = _probe(subject)
-    if isinstance(verdict, str):
-        verdict = Verdict(kernel=shape.kernel, shape=str(shape), dtype=subject[1], failure=verdict)
-        log.warning("The Metal %s kernel is %s. Plain MLX operations take its place.", shape.kernel, verdict.reason)
+    with suppress(OSError, ValidationError):
+        recorded = Verdict.model_validate_json(record.read_bytes())
+        if not (recheck or 0 < recorded.timeouts < MOST_TIMEOUTS):
+            return recorded
+        verdict.timeouts = recorded.timeouts
+
+    print(f"Checking the Metal {verdict.kernel} kernel ({shape}) on this machine. This is done once.", file=sys.stderr)
+    try:
+        found = _probe(subject)
+    except subprocess.TimeoutExpired:
+        found = f"its check did not finish in {TIME_LIMIT:g} s"
+        verdict.timeouts += 1
+    except InconclusiveError as error:
+        verdict.failure = f"{error}. It will be checked again at the next start"
+        _warn(verdict)
+        return verdict
+    else:
+        verdict.timeouts = 0
+    verdict = found if isinstance(found, Verdict) else verdict.model_copy(update={"failure": found})
+    if verdict.failure:
+        _warn(verdict)
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(verdict.model_dump_json(indent=2), "utf-8")
     except OSError as error:
         log.warning("The kernel check will be repeated at the next start: its result cannot be saved (%s).", error)
     return verdict
+
+
+def is_passing_trouble(message: str) -> bool:
+    return any(words in message for words in (*OUT_OF_MEMORY, *BUSY_MACHINE))
+
+
+def _warn(verdict: Verdict) -> None:
+    log.warning("The Metal %s kernel is %s. Plain MLX operations take its place.", verdict.kernel, verdict.reason)
 
 
 def records_folder() -> Path:
@@ -84,7 +116,7 @@ def _circumstances() -> str:
 
 
 def _probe(subject: list[str]) -> Verdict | str:
-    """The child's verdict on a kernel that is right, or what went wrong."""
+    """The child's verdict, or how the kernel killed it. Raises `InconclusiveError` or `TimeoutExpired`."""
     # The child imports what this process does, and its fp32 reference must be fp32 on an M5 too.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MLX_ENABLE_TF32": "0"}
     try:
@@ -97,19 +129,17 @@ def _probe(subject: list[str]) -> Verdict | str:
             errors="replace",
             timeout=TIME_LIMIT,
         )
-    except subprocess.TimeoutExpired:
-        return f"its check did not finish in {TIME_LIMIT:g} s"
     except OSError as error:
-        return f"its check could not start ({error})"
+        raise InconclusiveError(f"its check could not start ({error})") from None
     complaint = _last_line(child.stderr)
-    if child.returncode < 0:
+    if -child.returncode in FAULTS and not is_passing_trouble(child.stderr):
         return f"it crashed its check with signal {-child.returncode}" + (f" ({complaint})" if complaint else "")
     if child.returncode:
-        return complaint or f"its check ended with status {child.returncode}"
+        raise InconclusiveError(complaint or f"its check ended with status {child.returncode}")
     try:
         return Verdict.model_validate_json(_last_line(child.stdout))
     except ValidationError:
-        return "its check gave no result"
+        raise InconclusiveError("its check gave no result") from None
 
 
 def _last_line(text: str) -> str:

@@ -2,24 +2,29 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_kernels.device import on_gpu
+from kev_kernels.device import OUT_OF_MEMORY, on_gpu
 from kev_kernels.ops.elementwise import fused
 from kev_kernels.route import Route
-from kev_kernels.tree import Indices, Prefix, Segment, Tree
+from kev_kernels.tree import Block, Indices, Prefix, Segment, Tree
 from kev_mlx.gpu_memory import wire_weights
 from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
 from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.models.prefixes import kept_prefixes
 
-# How the CPU allocator, the Metal allocator and a failed Metal command buffer word it.
-OUT_OF_MEMORY = ("malloc]", "Insufficient Memory", "OutOfMemory")
+# On a GPU a pass is filled up to a multiple of this many rows. A matmul's tiles cost that much anyway, and MLX's
+# buffer pool reuses a buffer only for one of nearly the same size.
+ROW_STEP = 32
+# Tokens of state, then each question's. MLX builds other matmul kernels for a few rows, for whole tiles (128 rows)
+# and for a partial one (160), and the last layer's for each small number of read-out rows.
+WARM_UP_PASSES = ((4, [4]), (40, [8] * 2), (104, [8] * 3), (96, [8] * 8))
+WARM_UP_PREFIX = 4096  # tokens, for which attention has other kernels
 
 
 @dataclass
@@ -33,16 +38,20 @@ class PassResult:
     _sums: dict[int, NDArray[np.float32]]  # by depth: [segments, H], each segment's own rows
 
     def means(self, node: Segment | Prefix) -> dict[int, NDArray[np.float32]]:
-        """By pooled depth: the mean hidden state [H] of all tokens up to the node's end, cached ones included."""
+        """By pooled depth: the mean hidden state [H] of the tokens up to the node's end, cached ones included.
+
+        The first token is left out: it is the same in every state, and its huge values would swamp the others.
+        """
         length = node.length if isinstance(node, Prefix) else int(self._tree.positions[self._tree.rows[node][-1]]) + 1
-        return {depth: total / length for depth, total in self._sums_through(node).items()}
+        return {depth: total / max(1, length - 1) for depth, total in self._sums_through(node).items()}
 
     def snapshots(self) -> dict[Segment, Prefix]:
         """A prefix for each kept segment, evaluated and checked. Raises `OverflowError` or `MemoryError`."""
         with _raising_memory_error():
             prefixes = kept_prefixes(self._tree, self._states, self._depth, self._sums_through)
             new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
-            finite = [_all_finite(array) for arrays in new for array in arrays if array.size]
+            # A value that is not finite spoils its row in every later layer, so the last layer's state shows them all.
+            finite = [_all_finite(array) for array in self._states[-1] or ()] if prefixes else []
             mx.eval(new, finite)
         if not all(finite):
             raise OverflowError
@@ -86,9 +95,9 @@ class Runner:
     ) -> PassResult:
         """One pass, through the first `depth` layers or all. Raises `OverflowError` or `MemoryError`.
 
-        `pooled_depths` are numbers of layers after which the rows are summed, for `PassResult.means`.
+        `pooled_depths` are numbers of layers (0 for the embeddings) at which `PassResult.means` is wanted.
         """
-        tree, dtype = Tree(segments), mx.float32 if use_fp32 else self.dtype
+        tree, dtype = Tree([*segments, *_filler(segments)]), mx.float32 if use_fp32 else self.dtype
         if any(prefix.depth and not (depth and depth <= prefix.depth) for prefix in tree.prefixes):
             raise ValueError("A pass cannot continue a prefix of fewer layers than its own.")
         with _raising_memory_error():
@@ -120,11 +129,30 @@ class Runner:
         mx.clear_cache()
 
     def _warm_up(self) -> None:
-        """A new state and then a cached one, so that no request waits for their kernels to be built."""
-        tokens = np.arange(4, dtype=np.int32)
-        trunk = Segment(tokens, keep=True)
-        prefix = self.run([trunk, Segment(tokens, trunk, [2, 3])]).snapshots()[trunk]
-        self.logits(self.run([Segment(tokens, prefix, [2, 3])]).readouts, [1])
+        """Meet each GPU kernel before a request has to wait for it to be built."""
+
+        def answer(start: Prefix | None, state: int, questions: Sequence[int], depth: int | None) -> Prefix:
+            trunk = Segment(np.arange(state, dtype=np.int32), start, keep=True)
+            branches = [Segment(np.arange(size, dtype=np.int32), trunk, [0, 1, size - 1]) for size in questions]
+            result = self.run([trunk, *branches], depth=depth)
+            self.logits(result.readouts, [2] * len(questions))
+            return result.snapshots()[trunk]
+
+        # The first pass touches every weight. Later layers need no new kernel, so the others stop early.
+        depth = 2 * (self.backbone.geometry.layer_types.index("full_attention") + 1)
+        prefix = answer(None, *WARM_UP_PASSES[0], None)
+        for state, questions in WARM_UP_PASSES[1:]:
+            answer(None, state, questions, depth)
+        layers, _, heads, width = prefix.blocks[0].keys.shape
+        zeros = mx.zeros((layers, WARM_UP_PREFIX, heads, width), self.dtype)
+        answer(replace(prefix, blocks=(Block(zeros, zeros),)), *WARM_UP_PASSES[0], depth)
+
+
+def _filler(segments: Sequence[Segment]) -> list[Segment]:
+    """A segment that nothing reads. A pass of a few rows needs none: MLX has faster kernels for it as it is."""
+    rows = sum(len(segment.tokens) for segment in segments)
+    spare = -rows % ROW_STEP if on_gpu() and rows > ROW_STEP else 0
+    return [Segment(np.resize(segments[0].tokens, spare))] if spare else []
 
 
 def _run_and_launch(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
@@ -136,9 +164,9 @@ def _run_and_launch(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, L
 
 
 def _membership(tree: Tree) -> mx.array:
-    """[segments, T]: 1 where a row belongs to a segment."""
+    """[segments, T]: 1 where a row belongs to a segment and is not the first of its sequence."""
     lengths = [len(segment.tokens) for segment in tree.segments]
-    return mx.array(np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1))
+    return mx.array(np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1) * (tree.positions > 0))
 
 
 @contextmanager

@@ -89,7 +89,7 @@ class Backbone(nn.Module):
         layers, readout_rows = self.layers[:depth], mx.array(tree.readout_rows)
         embedded = self.embed_tokens(tree.tokens)
         hidden, step = Hidden(embedded, mx.zeros(embedded.shape, dtype)), Pass(tree, route, mx.array(tree.positions))
-        wanted, states = {}, []
+        wanted, states = {0: embedded} if 0 in hidden_after else {}, []
         for count, layer in enumerate(layers, 1):
             if count == len(layers) and count not in hidden_after:
                 step = step._replace(readout_rows=readout_rows)  # nothing reads the other rows

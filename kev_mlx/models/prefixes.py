@@ -33,10 +33,8 @@ def kept_prefixes(
         while isinstance(parent, Segment) and not parent.keep:
             rows, parent = [*tree.rows[parent], *rows], parent.parent
         earlier = prefixes[parent] if isinstance(parent, Segment) else parent
-        if stacked:
-            block = Block(*(mx.take(part, mx.array(rows), axis=1) for part in stacked))
-        else:  # the pass stopped before its first attention layer
-            block = Block(*[mx.array(np.empty((0, len(rows), 0, 0), np.float32))] * 2)
+        own = [mx.take(part, mx.array(rows), axis=1) for part in stacked]
+        block = Block(*own) if own else Block.empty(len(rows))
         blocks = (*(earlier.blocks if earlier else ()), block)
         parts = [mx.stack([layer[index, ...] for layer in layers]) for layers in zip(*delta, strict=True)]
         recurrent = Recurrent(*parts) if parts else None

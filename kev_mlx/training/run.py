@@ -13,9 +13,9 @@ from mlx.utils import tree_map
 
 from kev_convert.console import progress, say
 from kev_convert.files import require_vacant
+from kev_kernels.device import OUT_OF_MEMORY
 from kev_mlx.calibration.temperature import fit_temperature, is_safe
 from kev_mlx.clients.local import LocalModel
-from kev_mlx.engine.runner import OUT_OF_MEMORY
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.metrics import headline_only

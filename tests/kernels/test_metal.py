@@ -10,15 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kev_kernels.metal import METAL, attention, delta
+from kev_kernels.metal import METAL, attention, delta, norms
+from kev_kernels.ops import OPS
 from kev_kernels.samples import TOLERANCES, attention_call, call_on, distance, prefix, request, segment
-from kev_kernels.shapes import AttentionShape, DeltaShape
+from kev_kernels.shapes import KERNELS, AttentionShape, DeltaShape, NormShape, RopeShape
 from kev_kernels.tree import Tree
 from tests.support import reference
 from tests.support.emulator import MetalError, running_metal
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 DELTA, ATTENTION = DeltaShape(1, 2, 128, 128, 4), AttentionShape(4, 1, 256)
+NORM, ROPE = NormShape(1024), RopeShape(256, 64, True)
 
 
 def forked_trunks():
@@ -36,6 +38,17 @@ def shared_blocks():
     return [*request([], [3], first), *request([1], [2], second), *request([], [1], first)]
 
 
+def shared_beginnings():
+    """Questions that begin alike, two levels deep, after a kept state and after a cached one."""
+    segments = []
+    for state in (segment(11, keep=True), prefix(6)):
+        first, second = segment(3, state), segment(9, state)
+        deeper = segment(1, second)
+        segments += [first, second, segment(4, state), segment(2, first), segment(1, first), deeper]
+        segments += [segment(3, second), segment(2, deeper), segment(8, deeper)]
+    return [segments[0].parent, *segments]
+
+
 def distant_readouts():
     """Between two siblings with read-outs lie keys that neither sees."""
     return [segment(3), segment(100, keep=True), segment(2)]
@@ -51,6 +64,7 @@ TREES = {
     "branches of a cached prefix": lambda: request([], [2, 9], prefix(37)),
     "forked trunks": forked_trunks,
     "shared blocks": shared_blocks,
+    "shared beginnings": shared_beginnings,
     "distant read-outs": distant_readouts,
 }
 
@@ -78,12 +92,12 @@ def launches(monkeypatch):
     def counted(launch):
         return lambda name, **options: names.update([name]) or launch(name, **options)
 
-    for module in (delta, attention):
+    for module in (delta, attention, norms):
         monkeypatch.setattr(module, "launch", counted(module.launch))
     return names
 
 
-@pytest.mark.parametrize("shape", [DELTA, ATTENTION], ids=lambda shape: shape.kernel)
+@pytest.mark.parametrize("shape", [DELTA, ATTENTION], ids=["delta", "attention"])
 @pytest.mark.parametrize("tree", TREES)
 def test_awkward_trees(tree, shape):
     assert_agrees(Tree(TREES[tree]()), shape)
@@ -101,6 +115,14 @@ def test_awkward_trees(tree, shape):
         (AttentionShape(14, 2, 64), F16),
         (AttentionShape(3, 3, 96), F32),
         (AttentionShape(19, 1, 32), F32),
+        (NORM, F16),
+        (NormShape(2560), BF16),
+        (NormShape(900), F32),
+        (NormShape(24), F32),
+        (ROPE, F16),
+        (RopeShape(128, 128, True), BF16),
+        (RopeShape(64, 64, False), F16),
+        (RopeShape(40, 10, True), F32),
     ],
     ids=str,
 )
@@ -140,6 +162,36 @@ def test_one_token_repeated(rates):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("size", [1e-3, 1, 1e3])
+def test_fixed_point_features_cost_less_than_one_rounding_to_fp16(size):
+    """At any size of input. The kept matrix is fp32, so its error is that of the features alone."""
+    call = call_on(Tree(request([41], [])), DELTA, F16)
+    call = call._replace(weights=call.weights._replace(conv=call.weights.conv * size))
+    with running_metal(checked=True):
+        found, wanted = (call.run(route)[1] for route in (METAL, OPS))
+    assert mx.linalg.norm(found - wanted) < mx.linalg.norm(wanted.astype(F16) - wanted)
+
+
+@pytest.mark.parametrize("channel", [5, 128 + 5, 256 + 5], ids=["q", "k", "v"])
+@pytest.mark.parametrize("value", [mx.inf, -mx.inf, mx.nan])
+def test_fixed_point_features_do_not_hide_an_overflow(channel, value):
+    call = call_on(Tree(request([9], [])), DELTA, F16)
+    call.inputs.qkv[8, channel] = value
+    with running_metal(checked=True):
+        assert not mx.isfinite(call.run(METAL)[0][8]).all()
+
+
+def test_rotation_is_right_at_the_end_of_a_long_state():
+    """The float64 definition is the judge. An fp32 angle of 65,000 is itself only good to about 0.005."""
+    call = call_on(Tree([segment(8)]), RopeShape(64, 16, False), F32)
+    positions = np.arange(65_000, 65_008, dtype=np.int32)
+    with running_metal(checked=True):
+        [found] = call._replace(positions=mx.array(positions)).run(METAL)
+    x = np.array(call.heads, np.float64)
+    turned = (x[..., :8] + 1j * x[..., 8:16]) * np.exp(1j * positions[:, None, None] * 1e7 ** (-np.arange(8) / 8))
+    np.testing.assert_allclose(found, np.concatenate([turned.real, turned.imag, x[..., 16:64]], -1), atol=0.01)
+
+
 def test_attention_holds_with_equal_keys_and_with_huge_scores():
     call = call_on(Tree(request([40], [3, 4])), ATTENTION, F32)
     with running_metal(checked=True):
@@ -177,7 +229,8 @@ def test_a_layer_is_a_few_launches_and_nothing_else():
         return [*recurrence.run(METAL), *reading._replace(queries=queries).run(METAL)]
 
     mx.export_function(records.append, layers, reading.queries)
-    assert [record["name"] for record in records if record["type"] == "primitive"] == ["CustomKernel"] * 5
+    names = [record["name"] for record in records if record["type"] == "primitive"]
+    assert [name for name in names if name != "Slice"] == ["CustomKernel"] * 5  # a slice of whole rows is a view
 
 
 def test_tables_are_built_once_and_do_not_outlive_their_tree():
@@ -201,10 +254,13 @@ def test_tables_are_built_once_and_do_not_outlive_their_tree():
         (DELTA, "origin != 0", "origin > 1"),
         (DELTA, "/ float(DV) + eps", "+ eps"),
         (ATTENTION, "own ? own_first[r] - key : 0", "0"),
-        (ATTENTION, "weighted[r][d] *= fade;", ""),
+        (ATTENTION, "output[r][d] *= rescale;", ""),
         (ATTENTION, "other < SLICES", "other < SLICES - 1"),
+        (NORM, "total += partial[i]", "total = partial[i]"),
+        (ROPE, "low * sine + high", "-low * sine + high"),
+        (ROPE, "size_t(head_width)", "D"),
     ],
-    ids=lambda value: getattr(value, "kernel", value),
+    ids=lambda value: KERNELS.get(type(value), value),
 )
 def test_broken_arithmetic_is_noticed(shape, old, new):
     with running_metal(checked=True, edit=(old, new)):
@@ -218,8 +274,9 @@ def test_broken_arithmetic_is_noticed(shape, old, new):
         (DELTA, "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "unwritten element|race"),
         (ATTENTION, "threadgroup_barrier(mem_flags::mem_threadgroup);  // the previous", "//", "race"),
         (ATTENTION, "min(j * 8 + row, limit)", "(j * 8 + row)", "out of bounds"),
+        (NORM, "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "unwritten element|race"),
     ],
-    ids=["prepare's barrier", "attention's first barrier", "attention's clamp"],
+    ids=["prepare's barrier", "attention's first barrier", "attention's clamp", "the norm's barrier"],
 )
 def test_each_guard_is_needed(shape, old, new, fault):
     with running_metal(checked=True, edit=(old, new)), pytest.raises(MetalError, match=fault):

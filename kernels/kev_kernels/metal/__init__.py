@@ -1,6 +1,9 @@
 """The Metal route: our own kernels. `kev_kernels.choice` decides whether a machine uses them."""
 
-from kev_kernels.metal import attention, delta
+from kev_kernels.metal import attention, delta, norms
 from kev_kernels.ops import OPS
 
-METAL = OPS._replace(gated_delta=delta.gated_delta, attention=attention.attention)
+# The gated activations are one launch on the ops route already.
+METAL = OPS._replace(
+    gated_delta=delta.gated_delta, attention=attention.attention, add_norm=norms.add_norm, norm_rope=norms.norm_rope
+)

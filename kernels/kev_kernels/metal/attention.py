@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 
 def supports(shape: AttentionShape) -> bool:
-    """Dimensions are dealt out in runs of 32, to at most eight SIMD-groups."""
+    """A head is split into runs of 32 dimensions, among at most eight SIMD-groups."""
     return shape.head_dim % 32 == 0 and shape.head_dim <= 256
 
 

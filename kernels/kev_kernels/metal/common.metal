@@ -11,14 +11,15 @@
 // DeltaNet takes a segment in chunks of one tile's width.
 static constant constexpr int CHUNK = 8;
 
-// The tiles that delta_prepare leaves for delta_scan, per chunk and value head. Columns are the chunk's tokens.
-static constant constexpr int TERM_SOLVE = 0;     // turns the errors of the entering state into corrections
-static constant constexpr int TERM_READ = 1;      // what each query reads of the corrections up to its own
-static constant constexpr int TERM_KEY_IN = 2;    // decay since the chunk began, over the key's length
-static constant constexpr int TERM_QUERY_IN = 3;  // the same for the query
-static constant constexpr int TERM_KEY_OUT = 4;   // decay until the chunk ends, over the key's length
-static constant constexpr int TERM_DECAY = 5;     // decay across the whole chunk
-static constant constexpr int TERM_COUNT = 6;
+// What delta_prepare leaves for delta_scan, for each chunk and value head, as offsets in float2s. First two tiles,
+// whose rows are earlier tokens and whose columns are later ones:
+static constant constexpr int TERM_SOLVE = 0;  // turns the entering state's errors into the tokens' corrections
+static constant constexpr int TERM_READ = 32;  // how much of each correction a later query reads
+// Then three runs of one value per token. The first two are divided by the features' UNIT.
+static constant constexpr int TERM_SINCE_START = 64;  // the decay since the chunk began
+static constant constexpr int TERM_UNTIL_END = 68;    // the decay until the chunk ends
+static constant constexpr int TERM_DECAY = 72;        // the decay across the whole chunk
+static constant constexpr int TERMS = 76;
 
 METAL_FUNC int tile_row(uint lane) {
   return int(((lane >> 2) & 4) | ((lane >> 1) & 3));
@@ -26,6 +27,12 @@ METAL_FUNC int tile_row(uint lane) {
 
 METAL_FUNC int tile_column(uint lane) {
   return int(((lane >> 1) & 4) | ((lane << 1) & 2));
+}
+
+// Two neighbouring values, widened to fp32.
+template <typename A>
+METAL_FUNC float2 load_pair(const device A* values) {
+  return float2{float(values[0]), float(values[1])};
 }
 
 // The tile a * b + c, accumulated in fp32.
@@ -58,16 +65,22 @@ METAL_FUNC float tile_row_max(float2 pair) {
   return max(peak, simd_shuffle_xor(peak, ushort(8)));
 }
 
-// `value` as the lanes that hold `row` have it.
+// `value` from a lane that holds `row`.
 METAL_FUNC float tile_from_row(float value, int row) {
   return simd_shuffle(value, ushort(((row & 4) << 2) | ((row & 3) << 1)));
 }
 
-// A value per row, as a value per column.
+// Turns a value per row into a value per column.
 METAL_FUNC float2 tile_across(float value, int column) {
   return float2{tile_from_row(value, column), tile_from_row(value, column + 1)};
 }
 
-METAL_FUNC float logistic_of(float x) {
+// `x`, from -1 to 1, as a whole number of 1 / UNIT. A UNIT of 1 stands for fp32, and leaves it as it is.
+template <int UNIT>
+METAL_FUNC float in_units(float x) {
+  return UNIT == 1 ? x : rint(x * float(UNIT));
+}
+
+METAL_FUNC float sigmoid_of(float x) {
   return 1.0f / (1.0f + exp(-x));
 }

@@ -12,8 +12,11 @@ from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
 from kev_kernels.tree import Prefix, Recurrent, Segment, Tree, once_per_pass
 
-CHUNK, TERM_COUNT = 8, 6  # as in common.metal
+CHUNK, TERMS = 8, 76  # as in common.metal
+CHUNK_STEP = 2  # a launch's chunks are a multiple of this, so that MLX's buffer pool sees few sizes
 THREADS = 128
+# q, k and v pass between launches as unit vectors in 16-bit fixed point, which is several times as precise as fp16.
+FIXED_POINT_UNIT = 32_000
 NOWHERE, IN_PREFIXES, IN_TRUNKS, IN_THIS_LAUNCH = range(4)  # as in delta_scan.metal
 
 
@@ -23,15 +26,15 @@ class Scan(NamedTuple):
     jobs: mx.array
     segments: mx.array
     job_count: int
-    chunk_count: int
+    chunks: slice
     saved_count: int
 
 
 class Plan(NamedTuple):
     chunks: mx.array  # see delta_prepare.metal
     places: mx.array  # see delta_finish.metal
-    trunks: Scan
-    branches: Scan
+    scans: list[Scan]  # of the trunks if there are any, then of the branches if there are any
+    branch_parents: slice  # of the trunks' saved matrices
 
 
 def supports(shape: DeltaShape) -> bool:
@@ -48,11 +51,12 @@ def gated_delta(
     key_heads, value_heads, key_dim, value_dim, width = shape
     heads = {"HK": key_heads, "HV": value_heads, "DK": key_dim, "DV": value_dim}
     (rows, channels), dtype, kept = inputs.qkv.shape, inputs.qkv.dtype, len(tree.kept)
+    feature_type, unit = (mx.float32, 1) if dtype == mx.float32 else (mx.int16, FIXED_POINT_UNIT)
     plan = _plan(tree, width)
-    chunks = plan.trunks.chunk_count + plan.branches.chunk_count
+    chunks = plan.scans[-1].chunks.stop
 
     # Metal needs a buffer for every argument, so any array of the right type stands in for one that is not used.
-    features, terms, tails = launch(
+    *prepared, tails = launch(
         "delta_prepare",
         inputs={
             "qkv": inputs.qkv,
@@ -65,45 +69,48 @@ def gated_delta(
             "chunks": plan.chunks,
         },
         outputs={
-            "features": ((chunks, channels, CHUNK), mx.float32),
-            "terms": ((chunks, value_heads, TERM_COUNT, SIMD, 2), mx.float32),
+            "features": ((chunks, channels, CHUNK), feature_type),
+            "value_scales": ((chunks, value_heads * value_dim), mx.float32),
+            "terms": ((chunks, value_heads, TERMS, 2), mx.float32),
             "kept_tails": ((kept, width - 1, channels) if kept else (DEVICE_SIZE,), dtype),
         },
-        template={"T": dtype, **heads, "W": width, "THREADS": THREADS},
+        template={"T": dtype, "Feature": feature_type, "UNIT": unit, **heads, "W": width, "THREADS": THREADS},
         grid=(THREADS, key_heads, chunks),
         threadgroup=(THREADS, 1, 1),
     )
 
-    def run(scan: Scan, trunk_states: mx.array) -> list[mx.array]:
-        if not scan.job_count:
-            return [features, features]
+    mixed: list[mx.array] = []
+    matrices: list[mx.array] = []
+    for scan in plan.scans:
+        features, value_scales, terms = (array[scan.chunks] for array in prepared)
         saved = (scan.saved_count, value_heads, value_dim, key_dim) if scan.saved_count else (DEVICE_SIZE,)
-        return launch(
+        outputs = launch(
             "delta_scan",
             inputs={
                 "features": features,
+                "value_scales": value_scales,
                 "terms": terms,
-                "prefix_states": past.matrices if past else features,
-                "trunk_states": trunk_states,
+                "prefix_states": past.matrices if past else terms,
+                "trunk_states": matrices[0][plan.branch_parents] if matrices else terms,
                 "jobs": scan.jobs,
                 "segments": scan.segments,
             },
             outputs={
-                "mixed": ((scan.chunk_count * CHUNK, value_heads * value_dim), mx.float32),
+                "mixed": ((len(terms) * CHUNK, value_heads * value_dim), mx.float32),
                 "final_states": (saved, mx.float32),
             },
-            template=heads,
+            template={"Feature": feature_type, **heads},
             grid=(SIMD, value_heads * value_dim // 8, scan.job_count),
             threadgroup=(SIMD, THREADS // SIMD, 1),
         )
+        mixed.append(outputs[0])
+        matrices.append(outputs[1])
 
-    trunks, matrices = run(plan.trunks, features)
-    branches, _ = run(plan.branches, matrices)
     (out,) = launch(
         "delta_finish",
         inputs={
-            "trunks": trunks,
-            "branches": branches,
+            "trunks": mixed[0],
+            "branches": mixed[-1],
             "places": plan.places,
             "z": inputs.z,
             "gain": weights.norm,
@@ -114,7 +121,10 @@ def gated_delta(
         grid=(SIMD, value_heads, rows),
         threadgroup=(SIMD, THREADS // SIMD, 1),
     )
-    return out, Recurrent(matrices[:kept], tails) if kept else None
+    if not kept:
+        return out, None
+    # The kept trunks come first. A slice would keep the others' matrices alive until the pass ends.
+    return out, Recurrent(matrices[0] if len(matrices[0]) == kept else matrices[0][mx.array(np.arange(kept))], tails)
 
 
 @once_per_pass
@@ -126,31 +136,37 @@ def _plan(tree: Tree, width: int) -> Plan:
     for trunk in tree.trunks:
         roots[trunk] = roots.get(trunk.parent, trunk)
         families.setdefault(roots[trunk], []).append(trunk)
-    branches = [[segment] for segment in tree.segments if segment not in saved]
+    branches = [segment for segment in tree.segments if segment not in saved]
+    parents = [saved[branch.parent] for branch in branches if isinstance(branch.parent, Segment)] or [0]
 
     prefixes = {prefix: index for index, prefix in enumerate(tree.prefixes)}
     places = np.empty(len(tree.tokens), np.int32)
     chunks: list[tuple[int, int, int]] = []  # first row, token count, kept tail
 
-    def lay_out(jobs: list[list[Segment]], *, trunks: bool) -> Scan:
-        first_chunk, entries = len(chunks), []
+    def initial_matrix(segment: Segment) -> tuple[int, int]:
+        if not isinstance(parent := segment.parent, Segment):
+            return (NOWHERE, 0) if parent is None else (IN_PREFIXES, prefixes[parent])
+        return (IN_THIS_LAUNCH, saved[parent]) if segment in saved else (IN_TRUNKS, saved[parent] - min(parents))
+
+    def lay_out(jobs: list[list[Segment]]) -> Scan:
+        first, entries, sizes = len(chunks), [], list(map(len, jobs))
         for segment in (segment for job in jobs for segment in job):
-            rows, begin, parent = tree.rows[segment], len(chunks), segment.parent
-            padded = (begin - first_chunk) * CHUNK + np.arange(len(rows))
-            places[rows.start : rows.stop] = padded if trunks else -1 - padded
+            rows, begin = tree.rows[segment], len(chunks) - first
+            padded = begin * CHUNK + np.arange(len(rows))
+            places[rows.start : rows.stop] = padded if segment in saved else -1 - padded
             *whole, final = rows[::CHUNK]
             chunks.extend((start, CHUNK, -1) for start in whole)
             chunks.append((final, rows.stop - final, saved[segment] if segment.keep else -1))
-            if isinstance(parent, Segment):
-                entering = (IN_THIS_LAUNCH if trunks else IN_TRUNKS, saved[parent])
-            else:
-                entering = (NOWHERE, 0) if parent is None else (IN_PREFIXES, prefixes[parent])
-            entries.append((begin, len(chunks), *entering, saved.get(segment, -1)))
-        starts = table(list(accumulate(map(len, jobs), initial=0)))
-        return Scan(starts, table(entries), len(jobs), len(chunks) - first_chunk, len(saved) if trunks else 0)
+            entries.append((begin, len(chunks) - first, *initial_matrix(segment), saved.get(segment, -1)))
+        if spare := -len(chunks) % CHUNK_STEP:  # one more job, of empty chunks
+            entries.append((len(chunks) - first, len(chunks) - first + spare, NOWHERE, 0, -1))
+            chunks.extend([(0, 0, -1)] * spare)
+            sizes.append(1)
+        starts, saved_count = table(list(accumulate(sizes, initial=0))), len(saved) if jobs[0][0] in saved else 0
+        return Scan(starts, table(entries), len(sizes), slice(first, len(chunks)), saved_count)
 
-    scans = lay_out(list(families.values()), trunks=True), lay_out(branches, trunks=False)
-    return Plan(_chunk_table(tree, width, chunks), table(places), *scans)
+    scans = [lay_out(jobs) for jobs in (list(families.values()), [[branch] for branch in branches]) if jobs]
+    return Plan(_chunk_table(tree, width, chunks), table(places), scans, slice(min(parents), max(parents) + 1))
 
 
 def _chunk_table(tree: Tree, width: int, chunks: list[tuple[int, int, int]]) -> mx.array:

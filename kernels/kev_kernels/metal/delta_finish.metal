@@ -13,11 +13,11 @@ const int place = places[token];
 const device float* mixed = place >= 0 ? trunks : branches;
 mixed += (size_t(place >= 0 ? place : -1 - place) * HV + head) * DV;
 
-float held[PER_LANE];
+float values[PER_LANE];
 float squares = 0.0f;
 UNROLL for (int i = 0; i < PER_LANE; ++i) {
-  held[i] = i * 32 + lane < DV ? mixed[i * 32 + lane] : 0.0f;
-  squares += held[i] * held[i];
+  values[i] = i * 32 + lane < DV ? mixed[i * 32 + lane] : 0.0f;
+  squares += values[i] * values[i];
 }
 const float scale = rsqrt(simd_sum(squares) / float(DV) + eps);
 
@@ -26,6 +26,6 @@ UNROLL for (int i = 0; i < PER_LANE; ++i) {
   if (channel < DV) {
     const size_t at = (token * HV + head) * DV + channel;
     const float gate = float(z[at]);
-    out[at] = T(held[i] * scale * gain[channel] * gate * logistic_of(gate));
+    out[at] = T(values[i] * scale * gain[channel] * gate * sigmoid_of(gate));
   }
 }

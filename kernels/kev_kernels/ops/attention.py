@@ -1,55 +1,114 @@
 """Tree attention on MLX's built-in, a block of queries at a time."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import mlx.core as mx
 import numpy as np
 
-from kev_kernels.device import on_gpu
-from kev_kernels.tree import Group, Indices, Reach, join_ranges
+from kev_kernels.device import has_neural_accelerators, on_gpu
+from kev_kernels.tree import Group, Reach, once_per_pass
 
-FUSED_HEAD_DIMS = (64, 128)  # on a GPU the built-in holds no score matrix for these
 LONG_PREFIX = 2048
+# On a GPU, sibling groups share a call if that adds at most this many masked (query, key) pairs: about the cost of
+# another call's launches. In the same way, a gap of a few keys is masked and not cut out with a copy.
+MOST_WASTED_PAIRS = 2**16
+MOST_GAP = 512
+
+
+class Call(NamedTuple):
+    """One call of the built-in."""
+
+    queries: slice
+    keys: list[range]
+    mask: mx.array | str
+    unmasked_keys: int  # how many come before the mask's first column
+    holds_scores: bool
 
 
 def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
     _, heads, width = queries.shape
     queries, keys, values = (x.swapaxes(0, 1)[None] for x in (queries, keys, values))  # [1, H, rows, D]
-    holds_scores = not (on_gpu() and width in FUSED_HEAD_DIMS)
     outputs = []
-    for group in reach.groups:
-        size = _block_size(reach, group, heads, holds_scores)
-        for start in group.queries[::size]:
-            block = slice(start, min(start + size, group.queries.stop))
-            first, last = reach.first[block], reach.last[block]
-            seen = join_ranges([*group.context, range(first[0], last[-1] + 1)])
-            output = mx.fast.scaled_dot_product_attention(
-                queries[:, :, block],
-                _rows(keys, seen),
-                _rows(values, seen),
-                scale=width**-0.5,
-                mask=_mask(first, last, sum(map(len, group.context)), queries.dtype),
-            )
-            if holds_scores and reach.cached_keys > LONG_PREFIX:
-                mx.eval(output)  # or MLX allocates many blocks' scores before it frees the first
-            outputs.append(output.squeeze(0).swapaxes(0, 1))
+    for call in _calls(reach, heads, width, queries.dtype):
+        mask = call.mask
+        if call.unmasked_keys and isinstance(mask, mx.array):
+            mask = mx.pad(mask, [(0, 0), (call.unmasked_keys, 0)])
+        seen = (mx.concatenate([x[:, :, rows.start : rows.stop] for rows in call.keys], axis=2) for x in (keys, values))
+        output = mx.fast.scaled_dot_product_attention(queries[:, :, call.queries], *seen, scale=width**-0.5, mask=mask)
+        if call.holds_scores and reach.cached_keys > LONG_PREFIX:
+            mx.eval(output)  # or MLX allocates many calls' scores before it frees the first
+        outputs.append(output.squeeze(0).swapaxes(0, 1))
     return mx.concatenate(outputs)
 
 
-def _block_size(reach: Reach, group: Group, heads: int, holds_scores: bool) -> int:
-    """A GPU wants many queries at once. The CPU wants few, so that it skips most of what they cannot see."""
-    most_queries, most_scores = (1024, 2**27) if on_gpu() else (64, 2**21)
-    if not holds_scores:
-        return most_queries
-    keys = sum(map(len, group.context)) + int(reach.last[group.queries[-1]] - reach.first[group.queries[0]]) + 1
-    return max(16, min(most_queries, most_scores // (heads * keys)))
+@once_per_pass
+def _calls(reach: Reach, heads: int, width: int, dtype: mx.Dtype) -> list[Call]:
+    """A GPU wants many queries at once. The CPU wants few, so that it skips most of the keys that they cannot see."""
+    most_queries, most_pairs = (1024, 2**27 // heads) if on_gpu() else (64, 2**21 // heads)
+
+    def holds_scores(queries: int) -> bool:
+        """Whether MLX 0.32 builds the whole matrix of scores, for want of a fused kernel."""
+        accelerated = width == 256 and dtype != mx.float32 and heads >= 8 and queries >= 512
+        return not (on_gpu() and (width in (64, 128) or (accelerated and has_neural_accelerators())))
+
+    def parts(group: Group) -> Iterator[Group]:
+        left, keys = group.queries, _count(_keys(reach, [group]))
+        while left:
+            size = min(len(left), most_queries)
+            size = max(16, min(size, most_pairs // keys)) if holds_scores(size) else size
+            yield Group(left[:size], group.context)
+            left = left[size:]
+
+    def pairs(block: list[Group]) -> int:
+        return (block[-1].queries.stop - block[0].queries.start) * _count(_keys(reach, block))
+
+    blocks: list[list[Group]] = []
+    for part in (part for group in reach.groups for part in parts(group)):
+        if blocks and on_gpu():
+            together = pairs([*blocks[-1], part])
+            if together <= min(most_pairs, pairs(blocks[-1]) + pairs([part]) + MOST_WASTED_PAIRS):
+                blocks[-1].append(part)
+                continue
+        blocks.append([part])
+
+    calls = []
+    for block in blocks:
+        queries, keys = slice(block[0].queries.start, block[-1].queries.stop), _keys(reach, block)
+        mask = _mask(reach, block, keys, dtype)
+        calls.append(Call(queries, keys, *mask, holds_scores(queries.stop - queries.start)))
+    return calls
 
 
-def _rows(x: mx.array, ranges: tuple[range, ...]) -> mx.array:
-    return mx.concatenate([x[:, :, rows.start : rows.stop] for rows in ranges], axis=2)
+def _keys(reach: Reach, block: list[Group]) -> list[range]:
+    """The key rows that a block reads: those that any of its queries sees, and on a GPU the small gaps between."""
+    own = range(reach.first[block[0].queries.start], reach.last[block[-1].queries[-1]] + 1)
+    keys: list[range] = []
+    for rows in sorted({own, *(rows for group in block for rows in group.context)}, key=lambda rows: rows.start):
+        gap = MOST_GAP if on_gpu() and keys and keys[-1].stop >= reach.cached_keys else 0
+        if keys and rows.start <= keys[-1].stop + gap:
+            keys[-1] = range(keys[-1].start, max(keys[-1].stop, rows.stop))
+        else:
+            keys.append(rows)
+    return keys
 
 
-def _mask(first: Indices, last: Indices, context: int, dtype: mx.Dtype) -> mx.array | str:
-    if on_gpu() and first[0] == first[-1] and last[-1] - last[0] == len(last) - 1:
-        return "causal"  # aligned to the last key; only this form lets a GPU skip blocks
-    own = np.arange(first[0], last[-1] + 1)
-    hidden = np.where((own < first[:, None]) | (own > last[:, None]), -np.inf, 0).astype(np.float32)
-    return mx.pad(mx.array(hidden).astype(dtype), [(0, 0), (context, 0)])
+def _mask(reach: Reach, block: list[Group], keys: list[range], dtype: mx.Dtype) -> tuple[mx.array | str, int]:
+    """The additive mask. A long run of first keys that every query sees is left out, and its length returned."""
+    columns = np.concatenate([np.arange(rows.start, rows.stop) for rows in keys])
+    in_context = np.zeros((len(block), len(columns)), bool)
+    for seen, group in zip(in_context, block, strict=True):
+        for rows in group.context:
+            seen[slice(*columns.searchsorted([rows.start, rows.stop]))] = True
+    common = int(in_context.all(axis=0).argmin())
+    skipped = common if common > LONG_PREFIX else 0
+    columns, queries = columns[skipped:], slice(block[0].queries.start, block[-1].queries.stop)
+    visible = in_context[:, skipped:].repeat([len(group.queries) for group in block], axis=0)
+    visible |= (reach.first[queries, None] <= columns) & (columns <= reach.last[queries, None])
+    if on_gpu() and np.array_equal(visible, np.tri(*visible.shape, len(columns) - len(visible), bool)):
+        return "causal", 0  # aligned to the last key; only this form lets a GPU skip blocks
+    return mx.array(np.where(visible, np.float32(0), np.float32(-np.inf))).astype(dtype), skipped
+
+
+def _count(keys: list[range]) -> int:
+    return sum(map(len, keys))

@@ -5,7 +5,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from kev_kernels.device import on_gpu
+from kev_kernels.device import has_neural_accelerators, on_gpu
 
 CHUNK = 32  # tokens, at most
 # (Hk, Hv) for which MLX has a GPU kernel at head width 128. For any other it loops over tokens.
@@ -19,7 +19,13 @@ def padded_length(length: int) -> int:
 
 
 def delta_rule(
-    q: mx.array, k: mx.array, v: mx.array, decay: mx.array, beta: mx.array, matrix: mx.array | None
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    decay: mx.array,
+    beta: mx.array,
+    matrix: mx.array | None,
+    matmul_dtype: mx.Dtype = mx.float32,
 ) -> tuple[mx.array, mx.array]:
     """q, k [B, N, Hk, Dk]; v [B, N, Hv, Dv]; decay, beta [B, N, Hv]; matrix [B or 1, Hv, Dv, Dk], None for 0.
 
@@ -28,8 +34,11 @@ def delta_rule(
     if on_gpu() and q.shape[-1] == v.shape[-1] == 128 and (q.shape[2], v.shape[2]) in BUILT_IN_HEADS:
         if matrix is not None:
             matrix = mx.broadcast_to(matrix, (len(q), *matrix.shape[1:]))
+        # On an M5, fp32 inputs get a backward kernel that goes token by token. MLX 0.32's chunked one has no fp16.
+        if matmul_dtype == mx.bfloat16 and has_neural_accelerators():
+            q, k, v = (x.astype(mx.bfloat16) for x in (q, k, v))
         output, matrix = mx.fast.gated_delta_update(q, k, v, decay, beta, matrix)
-        return output, matrix
+        return output.astype(mx.float32), matrix
     return _chunked(q, k, v, decay, beta, matrix)
 
 

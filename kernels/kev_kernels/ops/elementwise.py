@@ -32,11 +32,6 @@ def times_sigmoid(x: mx.array, gate: mx.array) -> mx.array:
 
 
 @fused
-def silu(x: mx.array) -> mx.array:
-    return times_sigmoid(x, x)
-
-
-@fused
 def sigmoid_gated(x: mx.array, gate: mx.array) -> mx.array:
     return times_sigmoid(x, gate).astype(gate.dtype)
 

@@ -9,6 +9,7 @@ TYPE = r"(?:float[234]?|half|bfloat|u?int|u?short|u?long|bool|char|size_t|\w+_t|
 SPACE = r"\b(?:device|constant|threadgroup|thread)\b"
 FORBIDDEN = {
     r"\blong\s+long\b": "Metal has no long long",
+    r"[^\x00-\x7f]": "MLX hands Metal its source as ASCII",
     r"\bgoto\b": "Metal has no goto",
     r"[=(,]\s*\[[^\[\]]*\]\s*[({]": "macOS 14 has no lambdas",
 }

@@ -7,6 +7,7 @@ typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned long ulong;
 typedef unsigned long size_t;
+typedef short int16_t;
 typedef int int32_t;
 typedef long int64_t;
 
@@ -61,6 +62,7 @@ inline uint max(uint a, uint b) { return a > b ? a : b; }
 inline float max(float a, float b) { return a > b || b != b ? a : b; }
 inline float2 max(float2 a, float2 b) { return float2{max(a.x, b.x), max(a.y, b.y)}; }
 inline float abs(float x) { return __builtin_fabsf(x); }
+inline float rint(float x) { return __builtin_rintf(x); }
 inline float rsqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
 inline float exp(float x) { return __builtin_expf(x); }
 inline float exp2(float x) { return __builtin_exp2f(x); }
@@ -68,6 +70,8 @@ inline float2 exp2(float2 x) { return float2{exp2(x.x), exp2(x.y)}; }
 inline float log(float x) { return __builtin_logf(x); }
 inline float log1p(float x) { return __builtin_log1pf(x); }
 namespace fast {
+inline float cos(float x) { return __builtin_cosf(x); }
+inline float sin(float x) { return __builtin_sinf(x); }
 using metal::exp;
 using metal::log;
 }
