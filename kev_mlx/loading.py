@@ -73,7 +73,11 @@ def start_engine(
 ) -> Engine:
     """Call this on the MLX thread."""
     runner = Runner.start(backbone, head, dtype, route)
-    # A third of what the loaded models leave; passes and other programs need the rest.
-    spare = min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - mx.get_active_memory()) // 3)
+    spare = cache_capacity(mx.get_active_memory())
     capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)
     return Engine(runner, PrefixCache(capacity, settings.cache_states), settings)
+
+
+def cache_capacity(used_bytes: int) -> int:
+    """A third of what the loaded models leave; passes and other programs need the rest."""
+    return min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - used_bytes) // 3)

@@ -1,117 +1,107 @@
-"""One request's way: body, tokens, the engine's queue, response. All scheduling is the engine's."""
+"""One request's way: body, model, tokens, the engine's queue, response. All scheduling is the engine's."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-from starlette import requests, responses
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
-from kev_mlx.errors import ModelError
-from kev_mlx.protocol.request import PermuteRequest, Request
-from kev_mlx.protocol.response import PermuteResponse, Response
-from kev_mlx.result import PreparedRequest, Result
-from kev_server.body import Body, Intake
+from kev_mlx.errors import ModelChangedError, ModelError
+from kev_mlx.kev import Kev
+from kev_mlx.result import PreparedRequest
+from kev_server.body import SMALL_BODY_BYTES, Intake, parse_json
+from kev_server.formats.endpoint import Endpoint, Renderer
+from kev_server.health import Health
 from kev_server.models import ServedModel
-from kev_server.observing import Trace
-from kev_server.service import Service
+from kev_server.observing import TRACE, Trace
 
-Value = TypeVar("Value")
 INLINE_TOKENS = 512  # questions this short get their response built sooner than another thread could wake
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    path: str
-    summary: str
-    request: type[Request | PermuteRequest]
-    response: type[BaseModel]
-    respond: Callable[[Result], BaseModel]
-
-
-ENDPOINTS = (
-    Endpoint("/v1/systemone", "Answer questions about a state", Request, Response, Result.response),
-    Endpoint(
-        "/v1/systemone/separate",
-        "Answer each question as a request of its own",
-        Request,
-        Response,
-        partial(Result.response, separate=True),
-    ),
-    Endpoint(
-        "/v1/systemone/permute",
-        "Answer one choice question in several option orders",
-        PermuteRequest,
-        PermuteResponse,
-        Result.permute_response,
-    ),
-)
+class Tokenized(NamedTuple):
+    kev: Kev
+    prepared: PreparedRequest
+    render: Renderer
 
 
 class Answerer:
-    def __init__(self, service: Service, queue_tokens: int) -> None:
-        self._service, self._queue_tokens = service, queue_tokens
+    def __init__(self, health: Health, queue_tokens: int | None) -> None:
+        self._health, self._pool, self._queue_tokens = health, health.pool, queue_tokens
         self._intake = Intake()
         # Large bodies are parsed and tokenized one at a time, which bounds memory, and small ones never wait for them.
         self._small = ThreadPoolExecutor(2, "small-bodies")
         self._large = ThreadPoolExecutor(1, "large-bodies")
 
-    async def answer(self, endpoint: Endpoint, request: requests.Request) -> responses.Response:
-        self._service.require_ready()
-        trace: Trace = request.state.trace
-        loop = asyncio.get_running_loop()
+    async def answer(self, endpoint: Endpoint, request: Request) -> Response:
+        self._health.require_ok()
         async with self._intake.hold(request) as body:
-            began, small = time.perf_counter(), body.small
-            threads = self._small if small else self._large
-            planning = loop.run_in_executor(threads, self._plan, endpoint, body)
-            model, prepared = await _unless_caller_leaves(request, planning)
-        del body
-        trace.model, trace.stages["tokenize"] = model.name, time.perf_counter() - began
+            try:
+                with suppress(ModelChangedError):  # its files were overwritten, so ask the model that replaces it
+                    return await _unless_caller_leaves(request, self._answer(endpoint, body, request.scope[TRACE]))
+                return await _unless_caller_leaves(request, self._answer(endpoint, body, request.scope[TRACE]))
+            except ModelError:
+                self._health.require_ok()  # a dead worker is a 503, and its reason is for the log alone
+                raise
 
-        try:
-            [future] = model.kev.submit([prepared], self._queue_tokens)
-            result = await _unless_caller_leaves(request, asyncio.wrap_future(future))
-        except ModelError:
-            self._service.require_ready()  # a dead worker is a 503, and its reason is for the log alone
-            raise
-        trace.tokens, trace.cached_tokens = prepared.prompt.tokens, result.outcome.cached_tokens
-        trace.stages |= {"queue": result.outcome.queue_seconds, "model": result.outcome.model_seconds}
+    async def _answer(self, endpoint: Endpoint, body: bytes, trace: Trace) -> Response:
+        threads = self._small if len(body) <= SMALL_BODY_BYTES else self._large
+        with trace.stage("tokenize"):
+            model, tokenized = await asyncio.wrap_future(threads.submit(self._select, endpoint, body))
+        trace.model, began = model.name, time.perf_counter()
 
-        def write() -> str:
-            return endpoint.respond(result).model_dump_json()
+        async with self._pool.use(model) as kev:
+            if tokenized is None or tokenized.kev is not kev:  # it was unloaded, or has been replaced
+                trace.stages["load"] = time.perf_counter() - began
+                with trace.stage("tokenize"):
+                    tokenized = await asyncio.wrap_future(threads.submit(_tokenize, endpoint, body, kev))
+            _, prepared, render = tokenized
+            [future] = kev.submit([prepared], self._queue_tokens)
+            result = await asyncio.wrap_future(future)
+            trace.stages |= {"queue": result.outcome.queue_seconds, "model": result.outcome.model_seconds}
 
-        began = time.perf_counter()
-        inline = small and prepared.prompt.tokens - len(prepared.prompt.state) <= INLINE_TOKENS
-        content = write() if inline else await loop.run_in_executor(threads, write)
-        trace.stages["respond"] = time.perf_counter() - began
-        return responses.Response(content, media_type="application/json")
+            def write() -> str:
+                return render(result, model.name).model_dump_json()
 
-    def _plan(self, endpoint: Endpoint, body: Body) -> tuple[ServedModel, PreparedRequest]:
-        request = endpoint.request.parse(body.json())
-        if isinstance(request, PermuteRequest):
-            model = self._service.select(request.request.model)
-            return model, model.kev.prepare_permute(request)
-        model = self._service.select(request.model)
-        return model, model.kev.prepare(request)
+            inline = threads is self._small and prepared.prompt.tokens - len(prepared.prompt.state) <= INLINE_TOKENS
+            with trace.stage("respond"):
+                content = write() if inline else await asyncio.wrap_future(threads.submit(write))
+            trace.fingerprint, trace.tokens = kev.fingerprint, prepared.prompt.tokens
+            trace.cached_tokens = result.outcome.cached_tokens
+        return Response(content, media_type="application/json")
+
+    def _select(self, endpoint: Endpoint, body: bytes) -> tuple[ServedModel, Tokenized | None]:
+        """Only the bytes wait for a model to load: parsed, they can be thirty times as large."""
+        call = endpoint.parse(parse_json(body))
+        model = self._pool.select(call.model)
+        if loaded := model.loaded:
+            with suppress(ModelChangedError):  # raised again under the pool's watch, which replaces the model
+                return model, Tokenized(loaded.kev, call.prepare(loaded.kev), call.render)
+        return model, None
 
 
-async def _unless_caller_leaves(request: requests.Request, work: asyncio.Future[Value]) -> Value:
+def _tokenize(endpoint: Endpoint, body: bytes, kev: Kev) -> Tokenized:
+    call = endpoint.parse(parse_json(body))
+    return Tokenized(kev, call.prepare(kev), call.render)
+
+
+async def _unless_caller_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
     """Await `work`, or cancel it when the connection closes. Once the body is read, that is the only message left."""
+    task = asyncio.create_task(work)
 
     async def cancel_on_leaving() -> None:
         await request.receive()
-        work.cancel()
+        task.cancel()
 
     watcher = asyncio.create_task(cancel_on_leaving())
     try:
-        return await work
+        return await task
     except asyncio.CancelledError:
         if watcher.done():
-            raise requests.ClientDisconnect from None
+            raise ClientDisconnect from None
         raise
     finally:
         watcher.cancel()

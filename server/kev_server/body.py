@@ -7,9 +7,9 @@ import json
 import sys
 import zlib
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -26,49 +26,29 @@ else:
     from backports import zstd
 
 MAX_BODY_BYTES = 4 * 2**20  # as sent, and again once decompressed
-MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of all bodies that are arriving or waiting to be tokenized
+MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of all the requests in hand
 SMALL_BODY_BYTES = 32 * 2**10  # tokenized in milliseconds
 UPLOAD_SECONDS = 60
 LINGER_SECONDS = 5
 DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
-    "identity": lambda file: file,
     "gzip": lambda file: gzip.GzipFile(fileobj=file),
     "zstd": zstd.ZstdFile,
 }
 
 
-@dataclass(frozen=True)
-class Body:
-    sent: bytes
-    encoding: str
-
-    @cached_property
-    def small(self) -> bool:
-        return len(self.sent) <= SMALL_BODY_BYTES and len(self._read(SMALL_BODY_BYTES + 1)) <= SMALL_BODY_BYTES
-
-    def json(self) -> Any:
-        """By the standard library, whose reading of numbers and repeated keys is the one the model was trained on."""
-        content = self._read(MAX_BODY_BYTES + 1)
-        if len(content) > MAX_BODY_BYTES:
-            raise _too_large("once decompressed")
-        try:
-            return json.loads(content)
-        except json.JSONDecodeError as error:
-            raise RequestError(Problem((error.pos,), f"Invalid JSON: {error}", "json_invalid")) from None
-        except RecursionError:
-            raise RequestError(Problem((), f"Nested deeper than the limit of {MAX_DEPTH} levels")) from None
-        except UnicodeDecodeError:
-            raise HTTPException(400, "The body is not UTF-8 text.") from None
-        except ValueError:
-            digits = sys.get_int_max_str_digits()
-            raise HTTPException(400, f"The body holds an integer of more than {digits:,} digits.") from None
-
-    def _read(self, size: int) -> bytes:
-        try:
-            with DECODERS[self.encoding](io.BytesIO(self.sent)) as file:
-                return file.read(size)
-        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError):
-            raise HTTPException(400, f"The body is not valid {self.encoding} data.") from None
+def parse_json(content: bytes) -> Any:
+    """By the standard library, whose reading of numbers and repeated keys is the one the model was trained on."""
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        raise RequestError(Problem((error.pos,), f"Invalid JSON: {error}", "json_invalid")) from None
+    except RecursionError:
+        raise RequestError(Problem((), f"Nested deeper than the limit of {MAX_DEPTH} levels")) from None
+    except UnicodeDecodeError:
+        raise HTTPException(400, "The body is not UTF-8 text.") from None
+    except ValueError:
+        digits = sys.get_int_max_str_digits()
+        raise HTTPException(400, f"The body holds an integer of more than {digits:,} digits.") from None
 
 
 class Intake:
@@ -76,29 +56,54 @@ class Intake:
 
     def __init__(self) -> None:
         self._held = 0
+        self._decompressor = ThreadPoolExecutor(1, "decompressor")
 
     @asynccontextmanager
-    async def hold(self, request: Request) -> AsyncIterator[Body]:
-        encoding = _check_headers(request.headers)
-        chunks, size = [], 0
+    async def hold(self, request: Request) -> AsyncIterator[bytes]:
+        """The body, decompressed. It counts against the limit until the block ends."""
+        encoding, size = _check_headers(request.headers), 0
+
+        def resize(new_size: int, when: str) -> None:
+            nonlocal size
+            self._held += new_size - size
+            size = new_size
+            if size > MAX_BODY_BYTES:
+                raise _too_large(when)
+            if size > SMALL_BODY_BYTES and self._held > MAX_HELD_BYTES:
+                raise BusyError(retry_after=1)
+
         try:
-            try:
-                async with asyncio.timeout(UPLOAD_SECONDS):
-                    async for chunk in request.stream():
-                        chunks.append(chunk)
-                        size += len(chunk)
-                        self._held += len(chunk)
-                        if size > MAX_BODY_BYTES:
-                            raise _too_large("as sent")
-                        if size > SMALL_BODY_BYTES and self._held > MAX_HELD_BYTES:
-                            raise BusyError(retry_after=1)
-            except TimeoutError:
-                raise HTTPException(408, f"The body did not arrive within {UPLOAD_SECONDS} seconds.") from None
-            body = Body(b"".join(chunks), encoding)
-            chunks.clear()
+            body = await _receive(request, resize)
+            if encoding != "identity":
+                body = await self._decompress(body, encoding)
+                resize(len(body), "once decompressed")
             yield body
         finally:
             self._held -= size
+
+    async def _decompress(self, sent: bytes, encoding: str) -> bytes:
+        def read(most: int) -> bytes:
+            try:
+                with DECODERS[encoding](io.BytesIO(sent)) as file:
+                    return file.read(most + 1)
+            except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError):
+                raise HTTPException(400, f"The body is not valid {encoding} data.") from None
+
+        if len(sent) <= SMALL_BODY_BYTES and len(body := read(SMALL_BODY_BYTES)) <= SMALL_BODY_BYTES:
+            return body
+        return await asyncio.wrap_future(self._decompressor.submit(read, MAX_BODY_BYTES))
+
+
+async def _receive(request: Request, on_growth: Callable[[int, str], None]) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                on_growth(len(body), "as sent")
+    except TimeoutError:
+        raise HTTPException(408, f"The body did not arrive within {UPLOAD_SECONDS} seconds.") from None
+    return bytes(body)
 
 
 def _check_headers(headers: Headers) -> str:
@@ -110,7 +115,7 @@ def _check_headers(headers: Headers) -> str:
     if media_type != "application/json" and not media_type.endswith("+json"):
         raise RequestError(Problem((), "Send the header Content-Type: application/json", "content_type"))
     encoding = ", ".join(headers.getlist("content-encoding")).lower() or "identity"
-    if encoding not in DECODERS:
+    if encoding not in ("identity", *DECODERS):
         raise HTTPException(415, "Content-Encoding must be zstd, gzip or absent.", {"accept-encoding": "zstd, gzip"})
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large("as sent")
@@ -131,7 +136,7 @@ class Linger:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if Headers(scope=scope).get("connection", "").lower() != "close":
+        if scope["type"] != "http" or Headers(scope=scope).get("connection", "").lower() != "close":
             return await self.app(scope, receive, send)
         uploading = True
 

@@ -1,169 +1,89 @@
-"""The models that a server holds: their names, loading them, and their cards. No name shows a local path."""
+"""A served model: where it comes from, and its copy in memory, if it has one."""
 
-import os
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+import time
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
-
-from pydantic import BaseModel, Field
+from typing import NamedTuple
 
 import kev_convert
-from kev_convert import RELEASES, Check, CheckpointError, Converted, release_name
-from kev_convert.store.budget import WORKING_BYTES, gigabytes, weight_bytes
-from kev_convert.store.origin import HubId, locate
-from kev_convert.store.releases import NOT_KEV
-from kev_kernels.device import on_gpu
+from kev_convert import Converted, Manifest
+from kev_convert.store.origin import locate, stamp
 from kev_mlx.errors import KevError
 from kev_mlx.kev import Kev
-from kev_mlx.loading import open_converted
-from kev_mlx.protocol.encoder import MAX_STATE_TOKENS
 from kev_mlx.settings import Settings
-
-ALIASES = ("kev-latest", "jev-latest")  # of the default model
-
-
-class CacheCard(BaseModel):
-    size: int = Field(description="The most states that are kept.")
-    min_state_tokens: int
-    max_tokens: int
-    hits: int
-    misses: int
-    cached_states: int = Field(description="Snapshots held now. A state may have several.")
-    oom_retries: int
-
-
-class BatchesCard(BaseModel):
-    count: int
-    requests: int
-    queued: int
-
-
-class Card(BaseModel):
-    """Upstream Kev's fields in their order, and then ours."""
-
-    name: str
-    description: str
-    release_date: str
-    run: str = Field(description="The model that answers to this name.")
-    base: str
-    lora: int
-    device: str
-    backend: str = "mlx"
-    dtype: str
-    temperature: float
-    max_state_tokens: int = MAX_STATE_TOKENS
-    truncate_states: bool
-    cuda_graphs: None = None
-    prefix_cache: CacheCard
-    batches: BatchesCard
-    bits: int | None
-    check: Check | None = Field(description="What `kev-mlx convert --check` measured, if it was run.")
-    orders: int
-    date_facts: bool
-    demo: bool = Field(description="True for the toy model that ships with kev-mlx, which is not Kev.")
-
-
-class Cards(BaseModel):
-    models: list[Card]
 
 
 @dataclass(frozen=True)
-class ServedModel:
-    name: str
+class ModelSource:
+    model: str  # as the user named it
+    base: Path | None
+    bits: int | None
+    settings: Settings
+
+    def resolve(self) -> Converted:
+        """Download and convert what the name means now, if need be. This takes no memory for weights."""
+        return kev_convert.resolve(self.model, base=self.base, dtype=self.settings.dtype, bits=self.bits)
+
+    def stamp(self) -> str | None:
+        """Changes when the folder's model does, or when a link to it is moved. None if there is no such folder."""
+        try:
+            location = locate(self.model)
+            return f"{location} {stamp(location)}" if isinstance(location, Path) else None
+        except (KevError, OSError):
+            return None
+
+
+class ModelFacts(NamedTuple):
+    """What a card says of a model. It is kept while the model is unloaded."""
+
+    manifest: Manifest
+    settings: Settings
+    temperature: float
+    fingerprint: str
+
+
+@dataclass(eq=False)
+class LoadedModel:
     kev: Kev
-
-    @cached_property
-    def release(self) -> str | None:
-        """The Kev release that this is, by its name or by what it was converted from."""
-        manifest = self.kev.manifest
-        sources = {(release.repo, release.base): name for name, release in RELEASES.items()}
-        return sources.get((manifest.provenance.repo or "", manifest.base)) or release_name(self.name)
-
-    @cached_property
-    def base(self) -> str:
-        base = self.kev.manifest.base
-        with suppress(CheckpointError):
-            if isinstance(locate(base), HubId):
-                return base
-        return Path(base).name
-
-    @property
-    def dtype(self) -> str:
-        return self.kev.settings.dtype or self.kev.manifest.dtype
-
-    def card(self, name: str) -> Card:
-        kev, manifest, settings, engine = self.kev, self.kev.manifest, self.kev.settings, self.kev.engine
-        stats = engine.stats
-        description = f"Kev pointer head on {self.base}, serving {self.name} at temperature {kev.temperature:.2f}"
-        return Card(
-            name=name,
-            description=NOT_KEV if manifest.is_demo else description,
-            release_date=manifest.release_date,
-            run=self.name,
-            base=self.base,
-            lora=manifest.lora,
-            device="mps" if on_gpu() else "cpu",  # upstream's word for an Apple GPU
-            dtype=self.dtype,
-            temperature=kev.temperature,
-            truncate_states=settings.truncate_states,
-            prefix_cache=CacheCard(
-                size=settings.cache_states,
-                min_state_tokens=settings.cache_min_tokens,
-                max_tokens=settings.cache_max_tokens,
-                hits=stats.hits,
-                misses=stats.misses,
-                cached_states=len(engine.cache),
-                oom_retries=stats.oom_retries,
-            ),
-            batches=BatchesCard(count=stats.passes, requests=stats.hits + stats.misses, queued=engine.queued_requests),
-            bits=manifest.bits,
-            check=manifest.check,
-            orders=settings.orders,
-            date_facts=settings.date_facts,
-            demo=manifest.is_demo,
-        )
+    weight_bytes: int = 0
+    users: int = 0  # requests that it is answering
+    last_used: float = field(default_factory=time.monotonic)
 
 
-def name_models(models: Sequence[str]) -> dict[str, str]:
-    """Each model by the name that requests will use. Touches no network, so a mistyped one fails at once."""
-    named: dict[str, str] = {}
-    for model in models:
-        name = _public_name(model)
-        if named and name.lower() in (*ALIASES, *map(str.lower, named)):
-            raise KevError(
-                f"Two models would answer to the name {name!r}. A folder is served under its own name: "
-                "rename it, or give a symbolic link with another name."
+@dataclass(eq=False)
+class ServedModel:
+    """The pool changes these fields, under its lock."""
+
+    name: str
+    source: ModelSource | None = None  # None for a model that the caller loaded, and will close
+    loaded: LoadedModel | None = None  # the copy that new requests get
+    copies: list[LoadedModel] = field(default_factory=list)  # that one, and any that are finishing their requests
+    waiting: list[Future[LoadedModel]] = field(default_factory=list)
+    loading: bool = False
+    loads: int = 0
+    load_error: str | None = None  # why the last load failed; it may name local paths
+    stamp: str | None = None  # of the source, when it was last tried
+    converted: Converted | None = None  # the last that loaded
+    facts: ModelFacts = field(init=False)  # set by the first load
+    past_counts: Counter[str] = field(default_factory=Counter)  # of the copies that were unloaded
+
+    def forget(self, copy: LoadedModel) -> None:
+        self.copies = [other for other in self.copies if other is not copy]
+        self.past_counts.update(vars(copy.kev.engine.stats))
+
+    def readings(self) -> Counter[str]:
+        """The engine's counters since the server started, and its gauges now."""
+        readings = Counter(loaded=int(bool(self.loaded)), loads=self.loads, queued_requests=len(self.waiting))
+        readings.update(self.past_counts)
+        for engine in (copy.kev.engine for copy in self.copies):
+            readings.update(
+                vars(engine.stats),
+                queued_requests=engine.queued_requests,
+                queued_tokens=engine.queued_tokens,
+                cache_entries=len(engine.cache),
+                cache_bytes=engine.cache.nbytes,
+                cache_capacity=engine.cache.capacity,
             )
-        named[name] = model
-    return named
-
-
-def _public_name(model: str) -> str:
-    if isinstance(locate(model), Path):
-        return Path(os.path.abspath(Path(model).expanduser())).name  # noqa: PTH100  (a link keeps its own name)
-    if release := release_name(model):
-        revision = model.partition("@")[2]
-        return f"kev-{release}" if revision in ("", RELEASES[release].revision) else f"kev-{release}@{revision}"
-    return model
-
-
-def load_models(named: dict[str, str], base: Path | None, bits: int | None, settings: Settings) -> list[ServedModel]:
-    converted = [kev_convert.resolve(model, base=base, dtype=settings.dtype, bits=bits) for model in named.values()]
-    _require_room(converted)
-    served = [ServedModel(name, open_converted(model, settings)) for name, model in zip(named, converted, strict=True)]
-    if settings.cache_mb is None:  # each took a share of what was free when it loaded; only the last saw them all
-        share = served[-1].kev.engine.cache.capacity // len(served)
-        for model in served:
-            model.kev.engine.cache.capacity = share
-    return served
-
-
-def _require_room(models: Sequence[Converted]) -> None:
-    needed = WORKING_BYTES + sum(weight_bytes(model.geometry, model.manifest.precision) for model in models)
-    if needed > (usable := kev_convert.usable_memory()):
-        raise KevError(
-            f"These models need {gigabytes(needed)} of memory together, and this machine can give them "
-            f"{gigabytes(usable)}. Serve fewer or smaller ones, or add --bits 8."
-        )
+        return readings

@@ -1,64 +1,58 @@
 """The process. uvicorn runs on a thread; the main one loads the models, takes signals and watches the worker."""
 
-import errno
+import asyncio
 import logging
 import os
 import resource
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from ipaddress import ip_address
-from pathlib import Path
 from threading import Event, Thread
 from types import FrameType
-from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from kev_convert.store.releases import NOT_KEV
 from kev_mlx.engine.thread import schedule
-from kev_mlx.errors import KevError
-from kev_mlx.loading import default_model
-from kev_mlx.settings import Settings
-from kev_server.app import create_app
-from kev_server.config import Config
-from kev_server.metrics import Metrics
-from kev_server.models import ServedModel, load_models, name_models
+from kev_server.app import build_app
+from kev_server.config import Access, Address
+from kev_server.connections import IDLE_SECONDS, drop_stalled_connections
+from kev_server.health import Health
+from kev_server.listening import listen, url_of
+from kev_server.models import ServedModel
 from kev_server.observing import log
-from kev_server.service import Service
+from kev_server.pool import ModelPool
 
-KEEP_ALIVE_SECONDS = 150  # clients must let go first: the Python SDK does after 30 s, and Caddy after 120
 OPEN_FILES = 10_240  # macOS starts a process with 256, and one SDK client keeps up to 100 connections
 TICK_SECONDS = 0.2
 STUCK_SECONDS = 600  # a pass takes seconds on a GPU, and may take minutes on a CPU
 FAILED_SECONDS = 1.5  # from the worker's death to the exit, for callers and health checks to hear of it
 
 
-def run(config: Config, models: Sequence[str], base: Path | None, bits: int | None, settings: Settings) -> None:
-    with _listen(config) as listener:
-        named = name_models(models or [default_model()])
-        url, service = _url(listener), Service()
-        metrics = Metrics(service)
+def run(pool: ModelPool, address: Address, access: Access, queue_tokens: int) -> None:
+    with listen(address) as listener:
+        url, health = url_of(*listener.getsockname()[:2]), Health(pool, starting=True)
         _prepare_process()
-        server = _uvicorn(create_app(config, service, metrics))
-        http = Thread(target=server.run, args=([listener],), name="http", daemon=True)
+        server = _uvicorn(build_app(health, access, queue_tokens))
+        http = Thread(target=asyncio.run, args=(_serve(server, listener),), name="http", daemon=True)
         http.start()
         try:
             _on_signals(signal.default_int_handler)  # a download or conversion cleans up after itself
-            log.info("Listening on %s and loading %s", url, ", ".join(named))
-            loaded = load_models(named, base, bits, settings)
-            _on_signals(partial(_drain, service))
-            for model in loaded:
-                metrics.count_passes(model)
-            service.models = loaded
-            _announce(url, loaded)
-            _watch(service, until=lambda: service.draining or not http.is_alive())
+            _on_hangup(pool)
+            log.info("Listening on %s and loading %s", url, ", ".join(model.name for model in pool.models))
+            pool.load_all()
+            _on_signals(partial(_drain, health))
+            health.starting = False
+            _announce(url, pool.models)
+            with pool.upkeep():
+                _watch(health, until=lambda: health.draining or not http.is_alive())
             log.info("Stopping once the requests in hand are answered. Interrupt again to stop at once.")
             server.should_exit = True
-            _watch(service, until=lambda: not http.is_alive())
+            _watch(health, until=lambda: not http.is_alive())
         finally:
             server.should_exit = server.force_exit = True
             http.join(FAILED_SECONDS)
@@ -74,10 +68,29 @@ def _uvicorn(app: ASGIApp) -> uvicorn.Server:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
     )
     config.load()
     return uvicorn.Server(config)
+
+
+async def _serve(server: uvicorn.Server, listener: socket.socket) -> None:
+    sweeper = asyncio.create_task(drop_stalled_connections(server))
+    await server.serve([listener])
+    sweeper.cancel()
+
+
+def _on_hangup(pool: ModelPool) -> None:
+    """SIGHUP asks for a reload. A terminal sends it too when it closes, and then it means stop, except under nohup."""
+    in_terminal = sys.stderr.isatty() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if in_terminal and not sys.stderr.isatty():
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            pool.reload()
+
+    signal.signal(signal.SIGHUP, handle)
 
 
 def _on_signals(handler: Callable[[int, FrameType | None], object]) -> None:
@@ -85,43 +98,9 @@ def _on_signals(handler: Callable[[int, FrameType | None], object]) -> None:
         signal.signal(number, handler)
 
 
-def _drain(service: Service, number: int, frame: FrameType | None) -> None:
-    service.draining = True
+def _drain(health: Health, number: int, frame: FrameType | None) -> None:
+    health.draining = True
     _on_signals(lambda number, frame: os._exit(128 + number))
-
-
-def _listen(config: Config) -> socket.socket:
-    family, address = config.address
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio sets NODELAY only if it says TCP
-    try:
-        if _answers(family, address):
-            raise OSError(errno.EADDRINUSE, "")
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen()
-    except OSError as error:
-        listener.close()
-        if error.errno == errno.EADDRINUSE:
-            raise KevError(f"Port {config.port} is in use. Stop what uses it, or choose another with --port.") from None
-        raise KevError(
-            f"Cannot listen on {config.host}, port {config.port}: {error.strerror}. Choose another --host or --port."
-        ) from None
-    return listener
-
-
-def _answers(family: socket.AddressFamily, address: tuple[Any, ...]) -> bool:
-    """macOS lets one program bind loopback while another has every address, and gives the newcomer its callers."""
-    host = ip_address(address[0])
-    if not (address[1] and (host.is_loopback or host.is_unspecified)):
-        return False
-    with socket.socket(family) as probe:
-        probe.settimeout(1)
-        return probe.connect_ex(address) == 0
-
-
-def _url(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _prepare_process() -> None:
@@ -134,13 +113,15 @@ def _prepare_process() -> None:
 
 
 def _announce(url: str, models: Sequence[ServedModel]) -> None:
-    served = ", ".join(f"{model.name} ({model.kev.manifest.precision})" for model in models)
-    warning = f" {NOT_KEV}" if any(model.kev.manifest.is_demo for model in models) else ""
+    served = ", ".join(f"{model.name} ({model.facts.manifest.precision})" for model in models)
+    warning = f" {NOT_KEV}" if any(model.facts.manifest.is_demo for model in models) else ""
     log.info("Ready on %s with %s.%s", url, served, warning)
+    if not all(model.loaded for model in models):
+        log.info("They do not fit in memory together, so they will take turns.")
     log.info("Open that address for the playground, or give it to an SDK as TYPESAFE_BASE_URL.")
 
 
-def _watch(service: Service, until: Callable[[], bool]) -> None:
+def _watch(health: Health, until: Callable[[], bool]) -> None:
     """Wait. If the worker dies or sticks meanwhile, end the process, so that it is restarted."""
     echo, ticks = Event(), 0  # ticks and not a clock, which would count a laptop's sleep
     echo.set()
@@ -151,9 +132,9 @@ def _watch(service: Service, until: Callable[[], bool]) -> None:
             ticks = 0
         time.sleep(TICK_SECONDS)
         ticks += 1
-        service.stuck = ticks * TICK_SECONDS > STUCK_SECONDS
-        if service.status == "failed":
-            reason = "failed" if service.failure else f"has been stuck for {STUCK_SECONDS} seconds"
-            log.error("Exiting: the model's worker %s.", reason, exc_info=service.failure)
+        health.stuck = ticks * TICK_SECONDS > STUCK_SECONDS
+        if health.status == "failed":
+            reason = "failed" if health.pool.failure else f"has been stuck for {STUCK_SECONDS} seconds"
+            log.error("Exiting: the model's worker %s.", reason, exc_info=health.pool.failure)
             time.sleep(FAILED_SECONDS)
             os._exit(1)  # an ordinary exit would wait for that worker

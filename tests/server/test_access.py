@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from kev_server.access import Guard
-from kev_server.config import Config
+from kev_server.config import Access, Address
 from tests.server.harness import ANSWER, KEY, PAGE_ORIGIN, TICKET, client_of, refusal
 
 PREFLIGHT = {
@@ -81,5 +81,5 @@ def test_listed_origin_gets_cors_even_on_a_401(client, stranger):
 )
 def test_waiving_the_key_admits_addresses_and_the_machines_name(host, status):
     """In process, so that the tests never listen beyond loopback."""
-    config = Config(host="0.0.0.0", port=0, key=None, waive_key=True, origins=(), queue_tokens=1)
-    assert TestClient(Guard(Response(), config, ())).get("/", headers={"host": host}).status_code == status
+    access = Access(address=Address("0.0.0.0", 0), waive_key=True)
+    assert TestClient(Guard(Response(), access, ())).get("/", headers={"host": host}).status_code == status

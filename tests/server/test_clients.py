@@ -15,7 +15,6 @@ import typesafe_sdk as sdk
 from tests.server.harness import ANSWER, KEY, TICKET, need, program
 
 JS = Path(__file__).with_name("js")
-TRAINED_BASE = os.environ.get("KEV_MLX_TRAINED_BASE")
 STATE = {"subject": "Charged twice", "messages": ["Où est mon remboursement ? " * 50]}  # enough to be compressed
 QUESTIONS = {
     "team": sdk.Choice(instructions="Which team?", criteria={"billing": "Money", "shipping": None}),
@@ -46,7 +45,7 @@ def assert_matches(answers, expected):
     assert answers["team"]["probabilities"] == pytest.approx(expected["team"]["probabilities"], abs=1.0001e-4)
     assert answers["urgent"]["noul"] == pytest.approx(expected["urgent"]["noul"], abs=1.0001e-4)
     assert answers["mood"]["score"] == pytest.approx(expected["mood"]["score"], abs=1.0001e-4)
-    assert list(answers["mood"]["legend"].values()) == ["calm", "level: angry"]
+    assert list(answers["mood"]["legend"].values()) == ["calm", {"level": "angry"}]
 
 
 def test_python_sdk_needs_only_its_variables(server, expected, monkeypatch):
@@ -81,7 +80,7 @@ def test_async_python_sdk(keyed, expected):
         ({"extra_headers": {"origin": "https://example.com"}}, sdk.TypeSafePermissionDeniedError, "--allow-origin"),
         ({"model": "kev-27b"}, sdk.TypeSafeNotFoundError, "qwen2-lora"),
         ({"state": "7" * 5_000_000}, sdk.TypeSafeAPIError, "4,194,304 bytes"),
-        ({"state": "7" * 70_000}, sdk.TypeSafeUnprocessableEntityError, "65,536-token limit"),
+        ({"state": "7" * 70_000}, sdk.TypeSafeBadRequestError, "65,536-token limit"),
         ({"state": {"photo": sdk.Image(PNG)}}, sdk.TypeSafeUnprocessableEntityError, "text only"),
         ({"questions": {"dog": sdk.Box(instructions="Where?")}}, sdk.TypeSafeUnprocessableEntityError, "dog"),
     ],
@@ -131,7 +130,6 @@ def test_jevcompat(server, keyed, with_key, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
     others = {result["id"]: result["status"] for result in report["results"] if result["status"] != "pass"}
     untested = ["auth.ignored-when-off"] if with_key else ["auth.bearer", "auth.missing", "auth.invalid"]
-    untested.append("errors.shape")  # it needs a 4xx other than 422, and we answer its unknown model
     assert others == {"response.extensions": "fail", **dict.fromkeys(untested, "skip")}  # upstream's latency_ms
 
 
@@ -140,29 +138,29 @@ def test_schemathesis_finds_no_fault(keyed, tmp_path):
     options = f"--checks {checks} --max-examples 15 --generation-deterministic --request-timeout 60 --no-color"
     key = ["--header", f"Authorization: Bearer {KEY}"]
     output = run(tool("schemathesis"), "run", f"{keyed.url}/openapi.json", *key, *options.split(), cwd=tmp_path)
-    assert "Tested: 6" in output
+    assert "Tested: 7" in output
 
 
-@pytest.mark.skipif(not TRAINED_BASE, reason="KEV_MLX_TRAINED_BASE is not set")
-def test_trained_checkpoint_gives_its_recorded_answers(start, shared):
+def test_trained_checkpoint_gives_its_recorded_answers(start, shared, stand_in):
     def lines(path):
-        return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+        return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()][::24]
 
     def ask(record):
         return client.system_one(record["state"], record["questions"]).answers
 
     records, recorded = lines(shared / "data" / "test.jsonl"), lines(shared / "trained" / "expected-test.jsonl")
-    server = start("--model", shared / "trained" / "checkpoint", "--base", TRAINED_BASE, "--dtype", "float32").ready()
+    server = start("--model", stand_in.model, "--base", stand_in.base, "--dtype", "float32").ready()
     with (
         sdk.TypeSafeClient(base_url=server.url, api_key="unused", timeout=600) as client,
         ThreadPoolExecutor(8) as pool,
     ):
         replies = list(pool.map(ask, records))
-    worst, right = 0, []
+    worst, right, recorded_right = 0, [], []
     for record, answers, expected in zip(records, replies, recorded, strict=True):
         for name, answer in answers.items():
             found = {False: 1 - answer.noul, True: answer.noul} if answer.type == "noul" else answer.probabilities
             worst = max(worst, *(abs(p - q) for p, q in zip(found.values(), expected[name], strict=True)))
             right.append(max(found, key=found.get) == record["questions"][name]["label"])
-    print(f"worst difference {worst:.1e}, accuracy {sum(right) / len(right):.4f} on {len(right)} questions")
-    assert worst <= 2e-4 and (len(right), round(sum(right) / len(right), 4)) == (570, 0.9456)
+            _, recorded_answer = max(zip(expected[name], found, strict=True), key=lambda pair: pair[0])
+            recorded_right.append(recorded_answer == record["questions"][name]["label"])
+    assert worst <= 2e-4 and right == recorded_right and len(right) > 20

@@ -79,6 +79,10 @@ def test_card_is_upstreams(client, checkpoint):
 @pytest.mark.parametrize("name", golden.cases("errors"))
 def test_refusal_is_upstreams(server_with, name):
     case = golden.cases("errors")[name]
-    message = refusal(send(server_with(**case["env"]), case), case["status"])
+    response = send(server_with(**case["env"]), case)
+    # Upstream gives 422 for too many tokens. Jev's clients split their text and try again only on this 400.
+    too_long = case["status"] == 422 and "-token" in str(case["response"]["detail"])
+    message = refusal(response, 400 if too_long else case["status"])
+    assert not too_long or response.json()["detail"]["error_type"] == "max_tokens_exceeded"
     if name == "state-over-limit":
         assert "tokens, over the 65,536-token limit" in message and "KEV_TRUNCATE_STATES=1" in message

@@ -103,8 +103,8 @@ def test_oversized_input_is_refused_before_memory_is_spent(start, smallest):
         (SENT.ljust(MAX_BODY_BYTES + 1), JSON, 413),
         (iter([zeros] * 8), JSON, 413),
         (with_state(b"[" * 100_000 + b"]" * 100_000), JSON, 422),
-        (with_state(b'"%b"' % (b"7" * 4_000_000)), JSON, 422),
-        (with_state(b"[" * 32 + b"0," * 2_000_000 + b"0" + b"]" * 32), JSON, 422),
+        (with_state(b'"%b"' % (b"7" * 4_000_000)), JSON, 400),
+        (with_state(b"[" * 32 + b"0," * 2_000_000 + b"0" + b"]" * 32), JSON, 400),
         (json.dumps({"state": "", "questions": questions}), JSON, 422),
     ]
     with client_of(server) as client:
@@ -153,6 +153,35 @@ def test_routing_errors_are_json(client, path, status):
     assert refusal(client.get(path), status)
 
 
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/systemone", "The path is /v1/systemone. Add /v1"),
+        ("/decisions", "The path is /v1/decisions. Add /v1"),
+        ("/v1/v1/systemone", "The path is /v1/systemone. Remove /v1"),
+        ("/v1/chat/completions", "has /v1/systemone, "),
+    ],
+)
+def test_wrong_base_url_is_told_the_right_path(client, path, advice):
+    assert advice in refusal(client.post(path, json=TICKET), 404)
+
+
+def test_compressed_bodies_count_at_their_full_size():
+    intake, sent = Intake(), gzip.compress(bytes(MAX_BODY_BYTES))
+
+    async def receive():
+        return {"type": "http.request", "body": sent}
+
+    async def fill():
+        async with AsyncExitStack() as held:
+            for _ in range(MAX_HELD_BYTES // MAX_BODY_BYTES + 1):
+                request = Request({"type": "http", "headers": [(b"content-encoding", b"gzip")]}, receive)
+                await held.enter_async_context(intake.hold(request))
+
+    with pytest.raises(BusyError):
+        asyncio.run(fill())
+
+
 def test_request_id_is_echoed_if_plain(client):
     def answer_to(sent):
         return client.get("/healthz", headers={"x-typesafe-request-id": sent}).headers["x-typesafe-request-id"]
@@ -186,9 +215,12 @@ def test_no_error_log_or_metric_repeats_the_text(server, client):
         {"state": SECRET, "questions": {"q": {"type": SECRET}}},
         {"state": SECRET, "questions": {"q": {"type": "score", "criteria": {SECRET: SECRET}}}},
         {"state": SECRET, "questions": NOUL, "model": f"kev-4b@{SECRET}"},
+        {"state": SECRET, "questions": NOUL, "model": SECRET},
     ]
     responses = [client.post(ANSWER, json=request) for request in invalid]
     responses += [client.post(ANSWER, content=f'{{"{SECRET}'), client.get(f"/{SECRET}?{SECRET}")]
     assert all(response.is_client_error and SECRET not in response.text for response in responses)
-    assert client.post(ANSWER, json={"state": SECRET, "model": SECRET, "questions": {SECRET: NOUL["q"]}}).is_success
+    assert client.post(
+        ANSWER, json={"state": SECRET, "model": f"jev-{SECRET}", "questions": {SECRET: NOUL["q"]}}
+    ).is_success
     assert SECRET not in client.get("/metrics").text + server.log

@@ -17,11 +17,11 @@ const damaging = (url, options) => fetch(url, { ...options, body: new Uint8Array
 const client = new TypeSafeClient();
 const impatient = new TypeSafeClient({ baseURL: rigged, retry: { maxRetries: 0 } });
 
-// Of three long requests to a server whose passes are held, the one that comes back found the queue full.
+// Of four long requests to a server whose passes are held, the one that comes back found the queue full.
 async function overfill() {
   writeFileSync(hold, "");
   const leave = new AbortController();
-  const calls = [..."abc"].map((letter) => {
+  const calls = [..."abcd"].map((letter) => {
     return errorOf(impatient.systemOne({ state: letter + "7".repeat(4000), questions }, { signal: leave.signal }));
   });
   const first = await Promise.race(calls);

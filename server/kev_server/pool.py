@@ -1,0 +1,273 @@
+"""Which models are in memory: loading on demand, unloading when idle, taking turns, and reloading.
+
+A request holds one loaded copy from its tokens to its response, and a copy is closed only once nobody holds it. So
+every answer is wholly one model's. Loading and closing block, and happen on threads of their own.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from threading import Condition, Event, Lock, Thread
+
+import mlx.core as mx
+
+import kev_convert
+from kev_convert import Converted
+from kev_convert.store.budget import WORKING_BYTES, weight_bytes
+from kev_mlx.engine import on_mlx_thread
+from kev_mlx.errors import KevError, ModelChangedError
+from kev_mlx.kev import Kev
+from kev_mlx.loading import cache_capacity, default_model, open_converted
+from kev_mlx.settings import Settings
+from kev_server.errors import UnknownModelError, unavailable
+from kev_server.models import LoadedModel, ModelFacts, ModelSource, ServedModel
+from kev_server.names import MEANS_DEFAULT, is_release, name_models
+
+TICK_SECONDS = 0.5
+SETTLE_SECONDS = 2.0  # a folder that has not changed for this long is no longer being written
+RELEASE_SECONDS = 10.0  # idle for this long, the server gives back the buffers that it kept for reuse
+CANNOT_LOAD = "The model could not be loaded. The server's log says why."
+
+log = logging.getLogger("kev_server")
+
+
+class ModelPool:
+    def __init__(self, models: Sequence[ServedModel], keep_alive: float | None = None) -> None:
+        self.models = models  # the default first
+        self.on_load: Callable[[str, Kev], None] = lambda name, kev: None
+        self._keep_alive = keep_alive
+        self._changed = Condition()  # guards the fields of every model and copy
+        self._memory = Lock()  # held while a copy is opened or closed
+        self._release_at: float | None = None
+        self._reload_asked = False
+        for model in models:
+            model.stamp = model.source.stamp() if model.source else None
+
+    @property
+    def failure(self) -> BaseException | None:
+        return next(filter(None, (copy.kev.engine.failure for _, copy in self._copies())), None)
+
+    def select(self, name: str) -> ServedModel:
+        for model in self.models:
+            if model.name.lower() == name.lower():
+                return model
+        if MEANS_DEFAULT.fullmatch(name):
+            return self.models[0]
+        for model in self.models:
+            if model.loads and is_release(name, model.name, model.facts.manifest):
+                return model
+        raise UnknownModelError([model.name for model in self.models])
+
+    @asynccontextmanager
+    async def use(self, model: ServedModel) -> AsyncIterator[Kev]:
+        """The model, loaded if need be. It stays in memory until the block ends."""
+        turn: Future[LoadedModel] = Future()
+        with self._changed:
+            model.waiting.append(turn)
+            self._admit(model)
+        try:
+            copy = turn.result() if turn.done() else await asyncio.wrap_future(turn)
+            try:
+                yield copy.kev
+            except ModelChangedError:
+                self._withdraw(model, copy)
+                raise
+        finally:
+            self._leave(model, turn)
+
+    def load_all(self) -> None:
+        """Load each model once, so that a bad one is found now. The default is last, and so stays in memory."""
+        sources = {model: model.source for model in self.models if model.source}
+        resolved = {model: source.resolve() for model, source in sources.items()}
+        for model, source in reversed(sources.items()):
+            self._open(model, source, resolved[model])
+
+    def put_in_service(self, model: ServedModel, copy: LoadedModel) -> None:
+        kev = copy.kev
+        self.on_load(model.name, kev)
+        facts = ModelFacts(kev.manifest, kev.settings, kev.temperature, kev.fingerprint)
+        with self._changed:
+            model.facts, model.loaded, model.copies = facts, copy, [*model.copies, copy]
+            model.loads += 1
+            self._release_at = copy.last_used + RELEASE_SECONDS
+            self._admit(model)
+
+    @contextmanager
+    def upkeep(self) -> Iterator[None]:
+        """Within this block, idle models are unloaded and changed ones reloaded."""
+        stop = Event()
+        Thread(target=self._keep_up, args=(stop,), name="model-upkeep", daemon=True).start()
+        try:
+            yield
+        finally:
+            stop.set()
+
+    def reload(self) -> None:
+        """Have every model read from its source again. Safe to call from a signal handler."""
+        self._reload_asked = True
+
+    def _admit(self, model: ServedModel) -> None:
+        """Give the waiting requests the loaded copy, or start to load one. Call it under the lock."""
+        if copy := model.loaded:
+            for turn in _take_waiting(model):
+                copy.users += 1
+                turn.set_result(copy)
+        elif model.waiting:
+            self._begin_load(model)
+
+    def _leave(self, model: ServedModel, turn: Future[LoadedModel]) -> None:
+        with self._changed:
+            if turn.cancel():
+                model.waiting = [other for other in model.waiting if other is not turn]
+            elif not turn.exception():
+                copy = turn.result()
+                copy.users -= 1
+                copy.last_used = time.monotonic()
+                self._release_at = copy.last_used + RELEASE_SECONDS
+                self._changed.notify_all()
+
+    def _withdraw(self, model: ServedModel, copy: LoadedModel) -> None:
+        """Give this copy no more requests."""
+        with self._changed:
+            if model.source and model.loaded is copy:
+                model.loaded = None
+
+    def _begin_load(self, model: ServedModel) -> None:
+        if model.source and not model.loading:
+            model.loading = True
+            Thread(target=self._load, args=(model, model.source), name="model-loader", daemon=True).start()
+
+    def _load(self, model: ServedModel, source: ModelSource) -> None:
+        began, model.load_error = time.monotonic(), None
+        try:
+            self._load_newest(model, source)
+            log.info("Loaded %s in %.1f s.", model.name, time.monotonic() - began)
+        except Exception as error:
+            model.load_error = str(error)
+            outcome = "The one before goes on serving." if model.loaded else "Its requests will fail."
+            unforeseen = not isinstance(error, KevError | OSError)
+            log.error("Could not load %s: %s %s", model.name, error, outcome, exc_info=unforeseen)
+        with self._changed:
+            model.loading = False
+            if model.load_error is not None and not model.loaded:
+                for turn in _take_waiting(model):
+                    turn.set_exception(unavailable(CANNOT_LOAD, retry_after=2))
+            self._admit(model)
+
+    def _load_newest(self, model: ServedModel, source: ModelSource) -> None:
+        """Load what the source holds, once it stops changing. If that is bad, keep or restore the last good one."""
+        while True:
+            while (stamp := source.stamp()) != model.stamp:
+                model.stamp = stamp
+                time.sleep(SETTLE_SECONDS)
+            try:
+                converted = source.resolve()
+                if source.stamp() == stamp:
+                    return self._open(model, source, converted)
+            except Exception:
+                if source.stamp() != stamp:
+                    continue
+                if model.converted and not model.loaded:
+                    with suppress(KevError, OSError):  # its files may be the ones that were replaced
+                        self._open(model, source, replace(model.converted))
+                raise
+
+    def _open(self, model: ServedModel, source: ModelSource, converted: Converted) -> None:
+        size = weight_bytes(converted.geometry, converted.manifest.precision)
+        with self._memory:
+            self._make_room(size, model)
+            kev = open_converted(converted, source.settings)
+            model.converted = replace(converted)  # without its open files
+            self.put_in_service(model, LoadedModel(kev, size))
+            self._share_cache()
+        if not converted.folder.is_relative_to(kev_convert.home().resolve()):
+            Thread(target=_detach, args=(model.name, converted), name="model-detacher", daemon=True).start()
+
+    def _make_room(self, size: int, newcomer: ServedModel) -> None:
+        """Unload until `size` fits: first the copies that are being replaced, then the least recently used."""
+        room = kev_convert.usable_memory() - WORKING_BYTES - size
+        while (copies := self._copies()) and sum(copy.weight_bytes for _, copy in copies) > room:
+            self._unload(
+                *min(copies, key=lambda c: (c[0].loaded is c[1], c[0] is not newcomer, c[1].users > 0, c[1].last_used))
+            )
+
+    def _unload(self, model: ServedModel, copy: LoadedModel) -> None:
+        """Wait for the copy's requests to end, and close it. Call it while holding `_memory`."""
+        with self._changed:
+            self._withdraw(model, copy)
+            self._changed.wait_for(lambda: not copy.users)
+            model.forget(copy)
+        copy.kev.close()
+        self._share_cache()
+        self._release_at = 0
+        log.info("Unloaded %s%s.", "the earlier copy of " if model.loaded else "", model.name)
+
+    def _share_cache(self) -> None:
+        """Each model took a share of what was free when it loaded. Divide what is free now."""
+        kevs = [model.loaded.kev for model in self.models if model.loaded]
+        capacity = cache_capacity(sum(copy.weight_bytes for _, copy in self._copies()))
+        for kev in kevs:
+            if kev.settings.cache_mb is None:
+                kev.engine.cache.capacity = capacity // len(kevs)
+
+    def _keep_up(self, stop: Event) -> None:
+        while not stop.wait(TICK_SECONDS):
+            self._reload_changed()
+            if self._memory.acquire(blocking=False):
+                try:
+                    self._unload_idle()
+                finally:
+                    self._memory.release()
+
+    def _reload_changed(self) -> None:
+        asked = self._reload_asked and not any(model.loading for model in self.models)
+        if asked:
+            self._reload_asked = False
+        for model in self.models:
+            if asked or (model.loads and model.source and model.source.stamp() != model.stamp):
+                with self._changed:
+                    self._begin_load(model)
+
+    def _unload_idle(self) -> None:
+        for model, copy in self._copies():
+            with self._changed:
+                expired = self._keep_alive is not None and time.monotonic() - copy.last_used >= self._keep_alive
+                if copy.users or (model.loaded is copy and not expired):
+                    continue
+                self._withdraw(model, copy)
+            self._unload(model, copy)
+        busy = any(copy.users for _, copy in self._copies())
+        if self._release_at is not None and time.monotonic() >= self._release_at and not busy:
+            self._release_at = None
+            on_mlx_thread(mx.clear_cache)
+
+    def _copies(self) -> list[tuple[ServedModel, LoadedModel]]:
+        return [(model, copy) for model in self.models for copy in model.copies]
+
+
+def pool_of(
+    models: Sequence[str], base: Path | None, bits: int | None, settings: Settings, keep_alive: float | None
+) -> ModelPool:
+    """Checks the names, and loads nothing."""
+    named = name_models(models or [default_model()])
+    sources = {name: ModelSource(model, base, bits, settings) for name, model in named.items()}
+    return ModelPool([ServedModel(name, source) for name, source in sources.items()], keep_alive)
+
+
+def _take_waiting(model: ServedModel) -> list[Future[LoadedModel]]:
+    """The turns whose callers have not left. They can no longer be cancelled."""
+    waiting, model.waiting = model.waiting, []
+    return [turn for turn in waiting if turn.set_running_or_notify_cancel()]
+
+
+def _detach(name: str, converted: Converted) -> None:
+    """The embedding table is read from disk as it is needed, and a user may copy another model over it."""
+    try:
+        converted.embedding().detach()
+    except (KevError, OSError) as error:
+        log.warning("If %s is overwritten in place, its requests will wait for the new one: %s", name, error)
