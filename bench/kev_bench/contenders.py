@@ -1,46 +1,41 @@
-"""The engines that are timed. All get their tokens from our encoder and build our response, and differ in between."""
+"""The engines that are timed. Each turns prepared requests into logits, and can forget what it has cached."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from kev_bench.child import Child
+from kev_bench.model import BenchModel
 from kev_bench.on_mlx_lm import OnMlxLm
-from kev_bench.subject import Subject
-from kev_bench.two_pass import Floats, Question, Reading, Tokens
+from kev_bench.two_pass import Floats
 from kev_convert import geometry_config
-from kev_convert.geometry import EMBEDDING
+from kev_kernels.choice import choose_route
 from kev_kernels.device import on_gpu
+from kev_kernels.route import Route
 from kev_mlx.engine import Outcome, on_mlx_thread
 from kev_mlx.kev import Kev
+from kev_mlx.loading import start_engine
+from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.result import PreparedRequest
+from kev_mlx.settings import Settings
 
 OURS, MLX_LM, PYTORCH = "kev-mlx", "mlx-lm", "pytorch"
 
 
-class Contender(ABC):
-    name: str
-    dtype: str
-    weight_bytes: int | None = None  # None if MLX cannot see its memory
+class KevMlx:
+    """Our engine, as `kev_mlx.load` starts it."""
 
-    @abstractmethod
-    def run(self, prepared: Sequence[PreparedRequest]) -> list[Outcome]: ...
-
-    @abstractmethod
-    def forget(self) -> None:
-        """Empty its cache of states."""
-
-
-class Ours(Contender):
     name = OURS
 
-    def __init__(self, subject: Subject, kev: Kev) -> None:
-        self.kev, self.dtype = kev, subject.manifest.dtype
-        self.backbone, self.weight_bytes = kev.engine.runner.backbone, subject.weight_bytes
+    def __init__(self, model: BenchModel, route: Route | None = None) -> None:
+        self.model, self.dtype, self.weight_bytes = model, model.manifest.dtype, model.weight_bytes
+        settings, dtype = Settings.from_environment(), getattr(mx, self.dtype)
+        chosen = route or choose_route(model.geometry.kernel_shapes(), dtype)
+        engine = on_mlx_thread(lambda: start_engine(model.backbone(), model.head_weights(), dtype, chosen, settings))
+        self.kev = Kev(model.manifest, settings, Encoder(model.tokenizer), engine)
         self.pass_rows: list[int] = []  # of the latest run
 
     def run(self, prepared: Sequence[PreparedRequest]) -> list[Outcome]:
@@ -53,21 +48,24 @@ class Ours(Contender):
 
 
 @dataclass
-class Baseline(Contender):
+class Baseline:
     """Upstream's method, one request after another."""
 
-    head: dict[str, Floats]
+    name: str
     dtype: str
-
-    @abstractmethod
-    def read(self, state: Tokens, questions: list[Question]) -> Reading: ...
+    head: dict[str, Floats]
+    call: Callable[..., Any]  # a method of its `TwoPass`, by name
+    weight_bytes: int | None = None  # None if MLX cannot see its memory
 
     def run(self, prepared: Sequence[PreparedRequest]) -> list[Outcome]:
         outcomes = []
         for prompt in (request.prompt for request in prepared):
-            reading = self.read(prompt.state, [(tokens, readouts) for tokens, readouts in prompt.branches])
+            reading = self.call("read", prompt.state, [(each.tokens, each.readouts) for each in prompt.branches])
             outcomes.append(Outcome([self._logits(rows) for rows in reading.readouts], reading.cached_tokens))
         return outcomes
+
+    def forget(self) -> None:
+        self.call("forget")
 
     def _logits(self, rows: Floats) -> Floats:
         query = self.head["q.weight"] @ rows[-1] + self.head["q.bias"]
@@ -76,47 +74,28 @@ class Baseline(Contender):
         return logits
 
 
-class MlxLm(Baseline):
-    name = MLX_LM
-
-    def __init__(self, subject: Subject, dtype: str) -> None:
-        super().__init__(subject.head, dtype)
-        self.method = on_mlx_thread(lambda: OnMlxLm(subject, dtype))
-        self.backbone, self.weight_bytes = self.method.backbone, self.method.weight_bytes
-
-    def read(self, state: Tokens, questions: list[Question]) -> Reading:
-        return on_mlx_thread(lambda: self.method.read(state, questions))
-
-    def forget(self) -> None:
-        on_mlx_thread(self.method.forget)
+Contender = KevMlx | Baseline
 
 
-class PyTorch(Baseline):
-    name = PYTORCH
+def mlx_lm_baseline(model: BenchModel, dtype: str) -> Baseline:
+    method = on_mlx_thread(lambda: OnMlxLm(model, dtype))
 
-    def __init__(self, subject: Subject, dtype: str, child: Child) -> None:
-        super().__init__(subject.head, dtype)
-        self._child = child
-        self.device: str = self._call("build", geometry_config(subject.geometry), dtype, "mps" if on_gpu() else "cpu")
-        self._call("set_weight", EMBEDDING, np.array(subject.embedding, np.float32))
-        for name, array in subject.weights.items():
-            self._call("set_weight", name, _in_numpy(array))
+    def call(name: str, *arguments: Any) -> Any:
+        return on_mlx_thread(lambda: attrgetter(name)(method)(*arguments))
 
-    def read(self, state: Tokens, questions: list[Question]) -> Reading:
-        reading: Reading = self._call("read", state, questions)
-        return reading
+    return Baseline(MLX_LM, dtype, model.head, call, method.weight_bytes)
 
-    def forget(self) -> None:
-        self._call("forget")
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return self._child.call(f"kev_bench.on_torch:METHOD.{method}", *arguments)
+def pytorch_baseline(model: BenchModel, dtype: str, child: Child) -> Baseline:
+    def call(name: str, *arguments: Any) -> Any:
+        return child.call(f"kev_bench.on_torch:METHOD.{name}", *arguments)
+
+    call("build", geometry_config(model.geometry), dtype, "mps" if on_gpu() else "cpu")
+    for name, values in model.numpy_weights():
+        call("set_weight", name, values)
+    return Baseline(PYTORCH, dtype, model.head, call)
 
 
 def baseline_dtype(ours: str) -> str:
     """Upstream's type, unless ours is wider. On a CPU only float32 is multiplied quickly."""
     return "bfloat16" if on_gpu() and ours != "float32" else "float32"
-
-
-def _in_numpy(array: mx.array) -> Floats:
-    return on_mlx_thread(lambda: np.array(array.astype(mx.float32)))

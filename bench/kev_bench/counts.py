@@ -10,11 +10,11 @@ import mlx.core as mx
 
 import kev_convert
 from kev_bench.child import Child
-from kev_bench.contenders import MLX_LM, OURS, Contender, MlxLm, Ours
+from kev_bench.contenders import MLX_LM, OURS, Contender, KevMlx, mlx_lm_baseline
 from kev_bench.graphs import MATMULS, cost, placeholder
+from kev_bench.model import BenchModel
 from kev_bench.report import counts_table, table
 from kev_bench.results import Counts
-from kev_bench.subject import Subject
 from kev_bench.tracing import evaluated
 from kev_bench.workloads import WORKLOADS, calls_of
 from kev_convert import RELEASES, Geometry, Precision
@@ -39,15 +39,16 @@ def count(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, C
 def count_here(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, Counts]]:
     """Only after `tracing.pretend_metal`."""
     kev_convert.usable_memory = lambda: MEMORY
-    subject = Subject.around(on_mlx_thread(lambda: _no_weights(geometry)), geometry, "float16")
-    ours, on_ops = (Ours(subject, subject.start(route)) for route in (METAL, OPS))
-    contenders: dict[str, Ours | MlxLm] = {OURS: ours, OURS_ON_OPS: on_ops, MLX_LM: MlxLm(subject, "bfloat16")}
+    model = BenchModel.with_weights(on_mlx_thread(lambda: _no_weights(geometry)), geometry, "float16")
+    ours, on_ops, baseline = KevMlx(model, METAL), KevMlx(model, OPS), mlx_lm_baseline(model, "bfloat16")
+    contenders: dict[str, Contender] = {OURS: ours, OURS_ON_OPS: on_ops, MLX_LM: baseline}
     pass_rows: list[int] = []
-    for contender in contenders.values():
-        _watch(contender.backbone.layers[0], pass_rows)
+    for engine in (ours.kev.engine, on_ops.kev.engine):
+        _watch(engine.runner.backbone.layers[0], pass_rows)
+    _watch(baseline.call("backbone.layers.__getitem__", 0), pass_rows)
 
     def counts(workload: str, contender: Contender) -> Counts:
-        calls = ([ours.kev.prepare(request) for request in call] for call in calls_of(workload, subject.tokenizer))
+        calls = ([ours.kev.prepare(request) for request in call] for call in calls_of(workload, model.tokenizer))
         contender.forget()
         if WORKLOADS[workload].primed:
             contender.run(next(calls))
@@ -60,7 +61,7 @@ def _count(contender: Contender, prepared: list[PreparedRequest], pass_rows: lis
     on_mlx_thread(evaluated.clear)
     pass_rows.clear()
     answered_at: list[int] = []
-    if isinstance(contender, Ours):
+    if isinstance(contender, KevMlx):
 
         def submit() -> list[Any]:  # on the MLX thread, so that no answer can come before its callback is set
             futures = contender.kev.engine.submit([request.prompt for request in prepared])

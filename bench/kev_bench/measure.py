@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from tokenizers import Tokenizer
 
-from kev_bench.contenders import Contender, MlxLm, Ours
+from kev_bench.contenders import MLX_LM, Baseline, Contender, KevMlx
 from kev_bench.floor import floor_seconds
 from kev_bench.on_mlx_lm import without_token_loop
 from kev_bench.results import EngineResult, Times, WorkloadResult
@@ -25,7 +24,7 @@ from kev_mlx.result import Result
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
 
 
-class Call(NamedTuple):
+class Measurement(NamedTuple):
     seconds: float
     working_bytes: int
     probabilities: list[float]
@@ -33,8 +32,8 @@ class Call(NamedTuple):
     readouts: int
 
 
-def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
-    """The three steps of `Kev.decide_many`, from text to responses, with this engine as the second."""
+def time_call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Measurement:
+    """From text to responses. `kev` tokenizes and builds the responses, and `contender` computes the logits."""
     before = on_mlx_thread(_reset_peak)
     began = time.perf_counter()
     prepared = [kev.prepare(request) for request in requests]
@@ -43,7 +42,7 @@ def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
         list(map(Result.response, results))
     seconds = time.perf_counter() - began
     answers = [each for result in results for each in result.probabilities.values()]
-    return Call(
+    return Measurement(
         seconds,
         working_bytes=max(0, mx.get_peak_memory() - before),
         probabilities=[probability for answer in answers for probability in answer],
@@ -52,24 +51,23 @@ def call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Call:
     )
 
 
-def measure(
-    workload: str, tokenizer: Tokenizer, ours: Ours, baselines: Sequence[Contender], repeats: int
-) -> WorkloadResult:
-    kev, contenders, requests = ours.kev, [ours, *baselines], calls_of(workload, tokenizer, vary=True)
+def measure(workload: str, ours: KevMlx, baselines: Sequence[Baseline], repeats: int) -> WorkloadResult:
+    contenders: list[Contender] = [ours, *baselines]
+    kev, requests = ours.kev, calls_of(workload, ours.model.tokenizer, vary=True)
     for contender in contenders:
         contender.forget()
     if WORKLOADS[workload].primed:
         primer = next(requests)
         for contender in contenders:
-            call(kev, contender, primer)
+            time_call(kev, contender, primer)
 
-    calls: dict[str, list[Call]] = {contender.name: [] for contender in contenders}
+    calls: dict[str, list[Measurement]] = {contender.name: [] for contender in contenders}
     floor = []
     for turn in range(1 + repeats):
         current, first = next(requests), turn % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
             time.sleep(WORKLOADS[workload].pause)
-            calls[contender.name].append(call(kev, contender, current))
+            calls[contender.name].append(time_call(kev, contender, current))
         readouts = calls[ours.name][-1].readouts
         if ours.pass_rows:
             floor.append(on_mlx_thread(partial(floor_seconds, kev.engine.runner, ours.pass_rows, readouts)))
@@ -82,9 +80,9 @@ def measure(
         result.tolerance = max(TOLERANCES[ours.dtype], TOLERANCES[baseline.dtype])
         if result.difference <= result.tolerance:  # which NaN is not
             result.ratio = result.times.median_ms / our_median
-        if isinstance(baseline, MlxLm) and kev.engine.runner.backbone.geometry.delta and not on_gpu():
+        if baseline.name == MLX_LM and ours.model.geometry.delta and not on_gpu():
             with without_token_loop():
-                result.working_bytes_without_loop = call(kev, baseline, next(requests)).working_bytes
+                result.working_bytes_without_loop = time_call(kev, baseline, next(requests)).working_bytes
     floor_times = Times.of(floor) if floor else None
     return WorkloadResult(
         tokens=median_low(each.tokens for each in calls[ours.name][1:]),
@@ -94,7 +92,7 @@ def measure(
     )
 
 
-def _summary(contender: Contender, calls: list[Call]) -> EngineResult:
+def _summary(contender: Contender, calls: list[Measurement]) -> EngineResult:
     result = EngineResult(times=Times.of([each.seconds for each in calls]))
     if contender.weight_bytes is not None:
         result.working_bytes = max(each.working_bytes for each in calls)
@@ -102,7 +100,7 @@ def _summary(contender: Contender, calls: list[Call]) -> EngineResult:
     return result
 
 
-def _largest_difference(ours: list[Call], theirs: list[Call]) -> float:
+def _largest_difference(ours: list[Measurement], theirs: list[Measurement]) -> float:
     first, second = (np.concatenate([each.probabilities for each in calls]) for calls in (ours, theirs))
     return float(np.abs(first - second).max())
 

@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from kev_bench.subject import Subject
+from kev_bench.model import BenchModel
 from kev_bench.two_pass import Floats, Tokens, TwoPass
 from kev_convert import geometry_config
 from kev_convert.formats.precision import to_mlx
@@ -21,20 +21,20 @@ from kev_kernels.device import on_gpu
 
 
 class OnMlxLm(TwoPass):
-    def __init__(self, subject: Subject, dtype: str) -> None:
+    def __init__(self, model: BenchModel, dtype: str) -> None:
         super().__init__()
         if not (on_gpu() or shutil.which("g++")):
             mx.disable_compile()  # on a CPU, mlx-lm's compiled functions need a C++ compiler
-        classes = import_module(f"mlx_lm.models.{subject.geometry.architecture}")
-        self._language_model = classes.Model(classes.ModelArgs.from_dict(geometry_config(subject.geometry)))
+        classes = import_module(f"mlx_lm.models.{model.geometry.architecture}")
+        self._language_model = classes.Model(classes.ModelArgs.from_dict(geometry_config(model.geometry)))
         self._language_model.eval()  # in training mode DeltaNet does without its kernel
         self.backbone = self._language_model.model  # Kev has no use for the LM head
 
-        weights = subject.weights | {EMBEDDING: to_mlx(np.asarray(subject.embedding))}
-        if bits := subject.manifest.bits:
+        weights = model.weights | {EMBEDDING: to_mlx(np.asarray(model.embedding))}
+        if bits := model.manifest.bits:
             nn.quantize(
                 self.backbone,
-                subject.manifest.group_size,
+                model.manifest.group_size,
                 bits,
                 class_predicate=lambda name, _: f"{name}.scales" in weights,
             )

@@ -15,10 +15,10 @@ from kev_bench.two_pass import Floats, Tokens, TwoPass
 
 
 class OnTorch(TwoPass):
-    def build(self, config: dict[str, Any], dtype: str, device: str) -> str:
-        """Make the model, as yet without weights, and say what it runs on."""
+    def build(self, config: dict[str, Any], dtype: str, device: str) -> None:
+        """Make the model, as yet without weights."""
         if threads := os.environ.get("OPENBLAS_NUM_THREADS"):
-            torch.set_num_threads(int(threads))  # as many as MLX's matmuls get
+            torch.set_num_threads(int(threads))  # as many as kev-mlx gets
         kind = config.pop("model_type").replace("qwen3_5", "qwen3_5_text")
         library: Any = transformers
         with no_init_weights(), torch.device(device):
@@ -26,7 +26,9 @@ class OnTorch(TwoPass):
             self._model = library.AutoModel.from_config(settings, dtype=getattr(torch, dtype)).eval()
         self._model.requires_grad_(False)
         self._device = device
-        return f"the CPU (threads: {torch.get_num_threads()})" if device == "cpu" else device.upper()
+
+    def describe_device(self) -> str:
+        return f"the CPU (threads: {torch.get_num_threads()})" if self._device == "cpu" else self._device.upper()
 
     def set_weight(self, name: str, values: Floats) -> None:
         module, _, attribute = name.rpartition(".")

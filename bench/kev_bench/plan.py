@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 from kev_bench.contenders import MLX_LM, PYTORCH, baseline_dtype
-from kev_bench.subject import first_layers
+from kev_bench.model import BenchModel, first_layers
 from kev_bench.workloads import SHORT_WORKLOADS, WORKLOADS
 from kev_convert import RELEASES, Converted, Geometry, Precision, default_dtype, memory_needed, usable_memory
 from kev_convert.store.budget import gigabytes, weight_bytes
@@ -20,7 +20,7 @@ GPU_REPEATS, CPU_REPEATS = 5, 3
 
 
 @dataclass
-class Options:
+class BenchOptions:
     """An empty value leaves the choice to the machine. A name may be several, with commas between them."""
 
     sizes: Sequence[str] = ()
@@ -49,27 +49,32 @@ class Options:
             raise KevError(f"--layers must be all or a multiple of {LAYER_PERIOD}, Qwen3.5's period, not {layers!r}.")
 
 
-class Model(NamedTuple):
+class ModelPlan(NamedTuple):
     name: str
     whole: Geometry
     geometry: Geometry  # as it is run
     workloads: Sequence[str] = ()
     converted: Converted | None = None  # None: random weights
 
+    def load(self, dtype: str) -> BenchModel:
+        if self.converted:
+            return BenchModel.converted(self.converted).cut(len(self.geometry.layer_types))
+        return BenchModel.random(self.geometry, dtype)
+
 
 @dataclass
-class Plan:
+class BenchPlan:
     dtype: str
     repeats: int
     baselines: list[str]
-    models: list[Model] = field(default_factory=list)
-    generations: list[tuple[Model, Model]] = field(default_factory=list)  # Qwen3.5, then Qwen3
+    models: list[ModelPlan] = field(default_factory=list)
+    generations: list[tuple[ModelPlan, ModelPlan]] = field(default_factory=list)  # Qwen3.5, then Qwen3
     notes: list[str] = field(default_factory=list)
 
 
-def make_plan(options: Options, converted: Converted | None = None) -> Plan:
+def make_plan(options: BenchOptions, converted: Converted | None = None) -> BenchPlan:
     precision = converted.manifest.precision if converted else Precision(options.dtype or default_dtype())
-    plan = Plan(precision.dtype, options.repeats or (GPU_REPEATS if on_gpu() else CPU_REPEATS), [])
+    plan = BenchPlan(precision.dtype, options.repeats or (GPU_REPEATS if on_gpu() else CPU_REPEATS), [])
     plan.baselines = _baselines(options, precision, plan.notes)
     layers = None if options.layers in (None, "all") else int(options.layers)
     if not (options.layers or converted or on_gpu()):
@@ -89,7 +94,7 @@ def make_plan(options: Options, converted: Converted | None = None) -> Plan:
         needed = _memory_with_baselines(geometry, precision, plan.baselines)
         shortage = f"{name} needs {gigabytes(needed)} with its baselines, and there is {gigabytes(usable_memory())}"
         if needed <= usable_memory():
-            plan.models.append(Model(name, whole, geometry, _workloads(options, name, plan), converted))
+            plan.models.append(ModelPlan(name, whole, geometry, _workloads(options, name, plan), converted))
         elif options.sizes or not plan.models:
             raise KevError(f"{shortage}. Use fewer --layers or --baselines, or a smaller model.")
         else:
@@ -113,7 +118,7 @@ def _has_pytorch() -> bool:
     return bool(find_spec("torch") and find_spec("transformers"))
 
 
-def _baselines(options: Options, precision: Precision, notes: list[str]) -> list[str]:
+def _baselines(options: BenchOptions, precision: Precision, notes: list[str]) -> list[str]:
     names = [name for name in options.baselines or (MLX_LM, PYTORCH) if name != "none"]
     if PYTORCH in names and (precision.bits or not _has_pytorch()):
         reason = "it cannot run these quantized weights" if precision.bits else "PyTorch is not installed"
@@ -122,7 +127,7 @@ def _baselines(options: Options, precision: Precision, notes: list[str]) -> list
     return names
 
 
-def _workloads(options: Options, name: str, plan: Plan) -> Sequence[str]:
+def _workloads(options: BenchOptions, name: str, plan: BenchPlan) -> Sequence[str]:
     """By default the long workloads run on a GPU alone, and there on the first size or on those that were named."""
     if options.workloads or (on_gpu() and (options.sizes or not plan.models)):
         return options.workloads or list(WORKLOADS)
@@ -137,13 +142,13 @@ def _memory_with_baselines(geometry: Geometry, precision: Precision, baselines: 
     return memory_needed(geometry, precision) + copies * weight_bytes(geometry, theirs)
 
 
-def _generation(size: str, layers: int | None) -> tuple[Model, Model]:
+def _generation(size: str, layers: int | None) -> tuple[ModelPlan, ModelPlan]:
     """Both cut to the same share of their depths, which differ: the least share that gives `layers` whole layers."""
     new, old = (RELEASES[name].geometry for name in (size, PREDECESSORS[size]))
     depths = len(new.layer_types), len(old.layer_types)
     parts = gcd(depths[0] // LAYER_PERIOD, depths[1])
     taken = parts if layers is None else -(-layers * parts // depths[0])
     return (
-        Model(size, new, first_layers(new, depths[0] * taken // parts)),
-        Model(PREDECESSORS[size], old, first_layers(old, depths[1] * taken // parts)),
+        ModelPlan(size, new, first_layers(new, depths[0] * taken // parts)),
+        ModelPlan(PREDECESSORS[size], old, first_layers(old, depths[1] * taken // parts)),
     )

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from kev_bench.subject import word_tokenizer
+from kev_bench.model import word_tokenizer
 from kev_convert import RELEASES, CheckpointError, Geometry, RandomModel
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kev_bench.contenders import OURS
 from kev_bench.plan import PREDECESSORS
-from kev_bench.results import Counts, EngineResult, Generation, Growth, Member, ModelResult, Results, Scaling, Times
+from kev_bench.results import Counts, EngineResult, Generation, ModelResult, Results, Scaling, ScalingPoint, Times
 from kev_bench.workloads import CORE_WORKLOADS
 from kev_mlx.records.files import printable
 
@@ -131,19 +131,16 @@ def _generations(generations: dict[str, Generation]) -> Iterator[str]:
         measured = ["not run", "not run", NOTHING]
         if found := generations.get(size):
             ratio = f"{found.ratio:.2f}x" + ("" if found.interleaved else " (not interleaved)")
-            measured = [_member(found.qwen35), _member(found.qwen3), ratio]
+            pair = found.qwen35, found.qwen3
+            measured = [*(f"{milliseconds(m.times.median_ms)} ({_layers(m.layers, m.depth)})" for m in pair), ratio]
         about = "about " * (size in ROUGH)
         rows.append([f"{size} / {PREDECESSORS[size]}", *measured, f"{about}{new} / {old}", f"{about}{new / old:.1f}x"])
     yield table(["Models", "Qwen3.5", "Qwen3", "Ratio", "Published: PyTorch, M5", "Published ratio"], rows)
 
 
-def _member(member: Member) -> str:
-    return f"{milliseconds(member.times.median_ms)} ({_layers(member.layers, member.depth)})"
-
-
 def _scaling(scaling: Scaling) -> Iterator[str]:
-    def start(growth: Growth) -> list[object]:
-        return [growth.size, milliseconds(growth.ms), f"{growth.ms / growth.tokens:.3f}"]
+    def start(point: ScalingPoint) -> list[object]:
+        return [point.size, milliseconds(point.ms), f"{point.ms / point.tokens:.3f}"]
 
     yield "### Scaling"
     yield f"Yes/no questions about a new state, on {_plain(scaling.model)} with {scaling.layers} layers. One run each."

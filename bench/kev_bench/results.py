@@ -77,20 +77,20 @@ def geometric_means(workloads: dict[str, WorkloadResult]) -> dict[str, float]:
     return {name: geometric_mean(each) for name, each in ratios.items() if len(each) == len(core)}
 
 
-class Member(BaseModel):
+class ModelTimes(BaseModel):
     layers: int
     depth: int
     times: Times
 
 
 class Generation(BaseModel):
-    qwen35: Member
-    qwen3: Member
+    qwen35: ModelTimes
+    qwen3: ModelTimes
     interleaved: bool  # false if the two do not fit in memory together
     ratio: float
 
 
-class Growth(BaseModel):
+class ScalingPoint(BaseModel):
     """One request, at one of several sizes."""
 
     size: int  # questions, or state tokens
@@ -101,7 +101,7 @@ class Growth(BaseModel):
     key_value_bytes: int  # of its state
 
 
-class Ticket(BaseModel):
+class RowCount(BaseModel):
     tokens: int
     rows: int
 
@@ -116,10 +116,10 @@ class Startup(BaseModel):
 class Scaling(BaseModel):
     model: str
     layers: int
-    questions: list[Growth]
-    states: list[Growth]
+    questions: list[ScalingPoint]
+    states: list[ScalingPoint]
     preamble_tokens: int
-    tickets: list[Ticket]
+    tickets: list[RowCount]
     startup: Startup
 
 

@@ -1,13 +1,23 @@
 """How our engine's time and memory grow with a request, and what it reuses between tickets."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import mlx.core as mx
 
-from kev_bench.contenders import Ours
-from kev_bench.measure import call
-from kev_bench.results import Growth, Ticket
-from kev_bench.subject import VOCABULARY, Subject
-from kev_bench.workloads import Request, Texts, request
+import kev_convert
+from kev_bench.contenders import KevMlx
+from kev_bench.measure import time_call
+from kev_bench.model import VOCABULARY, BenchModel, release_memory
+from kev_bench.plan import ModelPlan
+from kev_bench.release import write_random_release
+from kev_bench.results import RowCount, Scaling, ScalingPoint
+from kev_bench.startup import measure_startup
+from kev_bench.workloads import Questions, RandomTexts, request
 from kev_convert import Geometry
+from kev_convert.console import say
 from kev_kernels.shapes import DeltaShape
 from kev_mlx.protocol.encoder import MAX_STATE_TOKENS
 
@@ -32,39 +42,52 @@ SMALL = Geometry(
 )
 
 
-def more_questions(subject: Subject, ours: Ours) -> list[Growth]:
-    texts = Texts(subject.tokenizer, seed="questions")
-    return [
-        _growth(subject, ours, n, RULES_STATE, request(texts.state(RULES_STATE), texts.rules(n)))
-        for n in QUESTION_COUNTS
-    ]
+def measure_scaling(plan: ModelPlan, dtype: str) -> Scaling:
+    say("scaling: more questions, and a shared preamble")
+    ours = KevMlx(plan.load(dtype))
+    questions = [_point(ours, n, RULES_STATE, partial(RandomTexts.rules, number=n)) for n in QUESTION_COUNTS]
+    tickets = shared_preamble(ours)
+    say("scaling: longer states")
+    ours = KevMlx(BenchModel.random(SMALL, dtype))
+    release_memory()
+    states = [_point(ours, n, n, RandomTexts.standard_questions) for n in STATE_LENGTHS]
+    say("scaling: loading and serving")
+    with TemporaryDirectory(prefix="kev-bench-") as folder:
+        converted = plan.converted or kev_convert.convert(
+            str(write_random_release(plan.geometry, Path(folder))), Path(folder, "converted"), dtype=dtype
+        )
+        startup = measure_startup(converted)
+    return Scaling(
+        model=plan.name,
+        layers=len(plan.geometry.layer_types),
+        questions=questions,
+        states=states,
+        preamble_tokens=PREAMBLE,
+        tickets=tickets,
+        startup=startup,
+    )
 
 
-def longer_states(dtype: str) -> list[Growth]:
-    subject = Subject.random(SMALL, dtype)
-    ours, texts = Ours(subject, subject.start()), Texts(subject.tokenizer, seed="states")
-    return [_growth(subject, ours, n, n, request(texts.state(n), texts.standard_questions())) for n in STATE_LENGTHS]
-
-
-def shared_preamble(subject: Subject, ours: Ours) -> list[Ticket]:
-    texts = Texts(subject.tokenizer, seed="preamble")
+def shared_preamble(ours: KevMlx) -> list[RowCount]:
+    texts = RandomTexts(ours.model.tokenizer, seed="preamble")
     preamble, tickets = texts.state(PREAMBLE), []
     ours.forget()
     for _ in range(3):
-        answered = call(ours.kev, ours, [request(preamble + texts.words(25), texts.ticket_questions())])
-        tickets.append(Ticket(tokens=answered.tokens, rows=sum(ours.pass_rows)))
+        answered = time_call(ours.kev, ours, [request(preamble + texts.words(25), texts.ticket_questions())])
+        tickets.append(RowCount(tokens=answered.tokens, rows=sum(ours.pass_rows)))
     return tickets
 
 
-def _growth(subject: Subject, ours: Ours, size: int, state_tokens: int, asked: Request) -> Growth:
+def _point(ours: KevMlx, size: int, state_tokens: int, questions: Callable[[RandomTexts], Questions]) -> ScalingPoint:
+    texts, geometry = RandomTexts(ours.model.tokenizer, seed="scaling"), ours.model.geometry
     ours.forget()
-    answered, geometry = call(ours.kev, ours, [asked]), subject.geometry
+    answered = time_call(ours.kev, ours, [request(texts.state(state_tokens), questions(texts))])
     values_a_token = 2 * geometry.layer_types.count("full_attention") * geometry.kv_heads * geometry.head_dim
-    return Growth(
+    return ScalingPoint(
         size=size,
         tokens=answered.tokens,
         ms=1000 * answered.seconds,
         working_bytes=answered.working_bytes,
-        peak_bytes=subject.weight_bytes + answered.working_bytes,
+        peak_bytes=ours.weight_bytes + answered.working_bytes,
         key_value_bytes=state_tokens * values_a_token * getattr(mx, ours.dtype).size,
     )

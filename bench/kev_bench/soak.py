@@ -32,17 +32,17 @@ WORDS = "order refund late parcel card charged twice broken login please today t
 UNCOMPARED = ("latency_ms", "output_tokens", "confidence", "score", "spread", "choice", "argmax_stable")  # derived
 
 
-class Call(NamedTuple):
+class SoakCall(NamedTuple):
     path: str
     request: dict[str, Any]
 
 
-class Reply(NamedTuple):
+class SoakReply(NamedTuple):
     figures: dict[str, Any]
     round_trip_ms: float
 
 
-def mixed_calls(count: int) -> list[Call]:
+def mixed_calls(count: int) -> list[SoakCall]:
     """Tickets, objects, a shared preamble, a growing transcript and a few documents, to all three routes."""
     random = Random(0)
 
@@ -67,11 +67,11 @@ def mixed_calls(count: int) -> list[Call]:
         request = {"state": state, "questions": {f"q{number}": question(kind) for number, kind in enumerate(kinds)}}
         route = random.choices(["", "/separate", "/permute"], [8, 1, 1])[0]
         body = {"request": request, "question": "q0", "n_perm": 3} if route == "/permute" else request
-        calls.append(Call("/v1/systemone" + route, body))
+        calls.append(SoakCall("/v1/systemone" + route, body))
     return calls
 
 
-def ask(server: ServerProcess, connection: HTTPConnection, call: Call) -> Reply:
+def ask(server: ServerProcess, connection: HTTPConnection, call: SoakCall) -> SoakReply:
     began = time.perf_counter()
     server.send(connection, *call)
     response = connection.getresponse()
@@ -79,7 +79,7 @@ def ask(server: ServerProcess, connection: HTTPConnection, call: Call) -> Reply:
     elapsed = (time.perf_counter() - began) * 1000
     if response.status != 200:
         raise KevError(f"The server answered {response.status}: {content.decode()}")
-    return Reply(dict(_leaves(json.loads(content))), elapsed)
+    return SoakReply(dict(_leaves(json.loads(content))), elapsed)
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -99,7 +99,7 @@ def distance(one: dict[str, Any], other: dict[str, Any]) -> float:
     return round(max(abs(a - b) if isinstance(a, float) else float(a != b) for a, b in pairs), 8)
 
 
-def drop(server: ServerProcess, connection: HTTPConnection, call: Call, random: Random, patience: float) -> None:
+def drop(server: ServerProcess, connection: HTTPConnection, call: SoakCall, random: Random, patience: float) -> None:
     """Leave in the middle of the upload, or at some moment before the answer is due."""
     if random.random() < 0.2:
         body = json.dumps(call.request).encode()
@@ -116,7 +116,7 @@ def megabytes(server: ServerProcess) -> dict[str, float]:
 
 
 def under_load(
-    server: ServerProcess, calls: list[Call], alone: list[Reply], clients: int, requests: int
+    server: ServerProcess, calls: list[SoakCall], alone: list[SoakReply], clients: int, requests: int
 ) -> tuple[list[float], list[dict[str, float]]]:
     """Each answer's distance from the same request alone, and the server's memory along the way."""
     distances, memory = [], []

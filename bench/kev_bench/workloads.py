@@ -19,7 +19,7 @@ RULE_LENGTHS = (6, 18, 10, 30, 14, 22, 8, 16)  # words
 VARIATION = 0.05  # of a new state's length, so that each call has its own number of rows, as traffic does
 
 
-class Texts:
+class RandomTexts:
     """Random words of one token each. What a request costs depends on its tokens' number, not on their meaning."""
 
     def __init__(self, tokenizer: Tokenizer, seed: str, vary: bool = False) -> None:
@@ -63,7 +63,7 @@ class Texts:
 
 
 class Workload(NamedTuple):
-    calls: Callable[[Texts], Iterator[Sequence[Request]]]  # each call's requests are made at once
+    calls: Callable[[RandomTexts], Iterator[Sequence[Request]]]  # each call's requests are made at once
     primed: bool = False  # its first call only fills the engine's cache
     pause: float = 0  # idle seconds before each call
 
@@ -72,8 +72,8 @@ def request(state: str, questions: Questions) -> Request:
     return {"state": state, "questions": questions}
 
 
-def _new_states(tokens: int, questions: Callable[[Texts], Questions], at_once: int = 1) -> Workload:
-    def calls(texts: Texts) -> Iterator[Sequence[Request]]:
+def _new_states(tokens: int, questions: Callable[[RandomTexts], Questions], at_once: int = 1) -> Workload:
+    def calls(texts: RandomTexts) -> Iterator[Sequence[Request]]:
         while True:
             yield [request(texts.state(texts.about(tokens)), questions(texts)) for _ in range(at_once)]
 
@@ -81,7 +81,7 @@ def _new_states(tokens: int, questions: Callable[[Texts], Questions], at_once: i
 
 
 def _growing_state(tokens: int, growth: int, questions: int) -> Workload:
-    def calls(texts: Texts) -> Iterator[Sequence[Request]]:
+    def calls(texts: RandomTexts) -> Iterator[Sequence[Request]]:
         state = texts.state(tokens)
         while True:
             yield [request(state, texts.choices(*[texts.about(24)] * questions))]
@@ -90,15 +90,15 @@ def _growing_state(tokens: int, growth: int, questions: int) -> Workload:
     return Workload(calls, primed=True)
 
 
-_STANDARD = _new_states(230, Texts.standard_questions)
+_STANDARD = _new_states(230, RandomTexts.standard_questions)
 CORE_WORKLOADS = {  # the geometric mean is of these alone
-    "ticket": _new_states(25, Texts.ticket_questions),
+    "ticket": _new_states(25, RandomTexts.ticket_questions),
     "standard": _STANDARD,
     "repeat": _growing_state(230, growth=0, questions=5),
     "rules": _new_states(1000, lambda texts: texts.rules(64)),
-    "document": _new_states(8000, Texts.standard_questions),
+    "document": _new_states(8000, RandomTexts.standard_questions),
     "transcript": _growing_state(2000, growth=100, questions=3),
-    "crowd": _new_states(25, Texts.ticket_questions, at_once=32),
+    "crowd": _new_states(25, RandomTexts.ticket_questions, at_once=32),
 }
 WORKLOADS = CORE_WORKLOADS | {
     "pause": _STANDARD._replace(pause=3),  # macOS stops keeping the weights resident after about 2 s
@@ -112,4 +112,4 @@ SHORT_WORKLOADS = ("ticket", "standard", "repeat")
 
 def calls_of(workload: str, tokenizer: Tokenizer, vary: bool = False) -> Iterator[Sequence[Request]]:
     """Endless, and the same in every run. Without `vary`, every call has the workload's nominal lengths."""
-    return WORKLOADS[workload].calls(Texts(tokenizer, workload, vary))
+    return WORKLOADS[workload].calls(RandomTexts(tokenizer, workload, vary))

@@ -65,13 +65,13 @@ def bench(
     _check_outputs(json_file, plot)  # now, and not after minutes of measuring
 
     import kev_convert
-    from kev_bench.plan import Options
+    from kev_bench.plan import BenchOptions
     from kev_bench.report import markdown
     from kev_bench.suite import run
     from kev_mlx.settings import Settings
 
     dtype = Settings.from_environment(dtype=dtype).dtype
-    options = Options(sizes or (), workloads or (), baselines or (), layers, repeats, dtype, scaling, training)
+    options = BenchOptions(sizes or (), workloads or (), baselines or (), layers, repeats, dtype, scaling, training)
     results = run(options, kev_convert.resolve(model, base=base, dtype=dtype, bits=bits) if model else None)
 
     as_json = results.model_dump_json(indent=2)

@@ -3,9 +3,9 @@ from dataclasses import replace
 import mlx.core as mx
 import pytest
 
-from kev_bench.contenders import Ours
+from kev_bench.contenders import KevMlx
+from kev_bench.model import BenchModel
 from kev_bench.scaling import SMALL
-from kev_bench.subject import Subject
 from kev_convert import RELEASES
 
 
@@ -18,13 +18,13 @@ def no_cpp_builds():
 
 
 @pytest.fixture(scope="session")
-def subject():
-    return Subject.random(SMALL, "float32")
+def model():
+    return BenchModel.random(SMALL, "float32")
 
 
 @pytest.fixture(scope="session")
-def ours(subject):
-    return Ours(subject, subject.start())
+def ours(model):
+    return KevMlx(model)
 
 
 @pytest.fixture

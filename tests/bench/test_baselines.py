@@ -6,9 +6,9 @@ import pytest
 
 import kev_convert
 from kev_bench.child import Child
-from kev_bench.contenders import MlxLm, Ours, PyTorch
-from kev_bench.measure import call
-from kev_bench.subject import Subject
+from kev_bench.contenders import KevMlx, mlx_lm_baseline, pytorch_baseline
+from kev_bench.measure import time_call
+from kev_bench.model import BenchModel
 from kev_bench.two_pass import TwoPass
 from kev_bench.workloads import calls_of
 from tests.support import golden
@@ -16,26 +16,26 @@ from tests.support import golden
 NEEDS_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
 
 
-def golden_subject(name, bits=None):
+def golden_model(name, bits=None):
     folder, base = golden.checkpoint_folder(name), golden.base_folder(name)
     converted = kev_convert.resolve(str(folder), base=base, dtype="float32", bits=bits)
-    return Subject.converted(converted, converted.geometry)
+    return BenchModel.converted(converted)
 
 
-def check_recorded_answers(name, subject, baseline):
+def check_recorded_answers(name, model, baseline):
     """Twice, the second time from its cached state, on the case with most questions to pad."""
-    kev = subject.start()
+    kev = KevMlx(model).kev
     cases = [case for case in golden.cases(name).values() if len(case.get("passes", ())) == 1 and not case.get("env")]
     case = max(cases, key=lambda case: min(6, len(case["passes"][0]["branches"])))
     for _ in range(2):
-        answered = call(kev, baseline, [golden.request_of(case)])
+        answered = time_call(kev, baseline, [golden.request_of(case)])
         np.testing.assert_allclose(answered.probabilities, golden.recorded_probabilities(case), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", golden.CHECKPOINTS)
 def test_mlx_lm_gives_upstreams_recorded_answers(name):
-    subject = golden_subject(name)
-    check_recorded_answers(name, subject, MlxLm(subject, "float32"))
+    model = golden_model(name)
+    check_recorded_answers(name, model, mlx_lm_baseline(model, "float32"))
 
 
 @NEEDS_TORCH
@@ -43,8 +43,8 @@ def test_pytorch_gives_upstreams_recorded_answers():
     with closing(Child()) as child:
         for name in golden.CHECKPOINTS:
             child.call("kev_bench.on_torch:METHOD.forget")
-            subject = golden_subject(name)
-            check_recorded_answers(name, subject, PyTorch(subject, "float32", child))
+            model = golden_model(name)
+            check_recorded_answers(name, model, pytorch_baseline(model, "float32", child))
 
 
 def test_pytorchs_process_imports_nothing_that_loads_our_blas():
@@ -56,10 +56,10 @@ def test_pytorchs_process_imports_nothing_that_loads_our_blas():
 
 
 def test_mlx_lm_takes_quantized_weights():
-    subject = golden_subject("qwen35-lora", bits=8)
-    assert any(name.endswith(".scales") for name in subject.weights)
-    kev, requests = subject.start(), next(calls_of("ticket", subject.tokenizer))
-    ours, theirs = (call(kev, each, requests) for each in (Ours(subject, kev), MlxLm(subject, "float32")))
+    model = golden_model("qwen35-lora", bits=8)
+    assert any(name.endswith(".scales") for name in model.weights)
+    kev, requests = KevMlx(model).kev, next(calls_of("ticket", model.tokenizer))
+    ours, theirs = (time_call(kev, each, requests) for each in (KevMlx(model), mlx_lm_baseline(model, "float32")))
     np.testing.assert_allclose(theirs.probabilities, ours.probabilities, atol=1e-4)
 
 

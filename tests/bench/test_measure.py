@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from kev_bench import scaling
-from kev_bench.contenders import MlxLm, Ours
+from kev_bench.contenders import KevMlx, mlx_lm_baseline
 from kev_bench.floor import products
-from kev_bench.measure import call, measure
+from kev_bench.measure import measure, time_call
+from kev_bench.model import BenchModel
 from kev_bench.report import markdown
 from kev_bench.results import ModelResult, Results, Times, geometric_means
-from kev_bench.subject import Subject
 from kev_bench.workloads import calls_of
 from kev_kernels.device import on_gpu
 from kev_kernels.verdicts import Timing, Verdict
@@ -31,15 +31,15 @@ def results_of(workloads, kernels=()):
 
 
 @pytest.fixture(scope="module")
-def baseline(subject):
-    return MlxLm(subject, "float32")
+def baseline(model):
+    return mlx_lm_baseline(model, "float32")
 
 
 def test_the_first_call_stands_apart():
     assert Times.of([9, 0.001, 0.005, 0.002]) == Times(first_ms=9000, runs_ms=[1, 5, 2], median_ms=2)
 
 
-def test_engines_are_primed_and_then_take_turns_on_the_same_requests(subject, ours, baseline, monkeypatch):
+def test_engines_are_primed_and_then_take_turns_on_the_same_requests(model, ours, baseline, monkeypatch):
     log = []
 
     def logged(name, run):
@@ -52,7 +52,7 @@ def test_engines_are_primed_and_then_take_turns_on_the_same_requests(subject, ou
 
     monkeypatch.setattr(ours, "run", logged("a", ours.run))
     monkeypatch.setattr(baseline, "run", logged("b", baseline.run))
-    result = measure("repeat", subject.tokenizer, ours, [baseline], repeats=2)
+    result = measure("repeat", ours, [baseline], repeats=2)
     names, questions, cached = zip(*log[:8], strict=True)
     assert "".join(names) == "ab" + "ab" + "ba" + "ab"
     assert questions[::2] == questions[1::2] and len(set(questions)) == 4
@@ -62,14 +62,14 @@ def test_engines_are_primed_and_then_take_turns_on_the_same_requests(subject, ou
     assert len(mine.times.runs_ms) == len(theirs.times.runs_ms) == len(result.floor.runs_ms) == 2
     assert theirs.difference < 1e-4
     assert theirs.ratio == theirs.times.median_ms / mine.times.median_ms
-    assert mine.peak_bytes - mine.working_bytes == subject.weight_bytes
+    assert mine.peak_bytes - mine.working_bytes == model.weight_bytes
     assert theirs.working_bytes_without_loop is None if on_gpu() else theirs.working_bytes_without_loop > 0
 
 
 @pytest.mark.parametrize("factor", [1.1, np.nan])
-def test_no_ratio_between_engines_that_disagree(subject, ours, baseline, factor):
-    other = MlxLm(replace(subject, head={**subject.head, "q.weight": subject.head["q.weight"] * factor}), "float32")
-    good, bad = (measure("ticket", subject.tokenizer, ours, [each], repeats=1) for each in (baseline, other))
+def test_no_ratio_between_engines_that_disagree(model, ours, baseline, factor):
+    other = mlx_lm_baseline(replace(model, head={**model.head, "q.weight": model.head["q.weight"] * factor}), "float32")
+    good, bad = (measure("ticket", ours, [each], repeats=1) for each in (baseline, other))
     assert bad.engines["mlx-lm"].ratio is None
 
     mixed, fine = results_of({"ticket": good, "rules": bad}), results_of({"ticket": good, "rules": good})
@@ -80,14 +80,14 @@ def test_no_ratio_between_engines_that_disagree(subject, ours, baseline, factor)
 
 
 def test_a_gpus_precisions_agree_within_their_own_tolerance():
-    subject = Subject.random(scaling.SMALL, "float16")
-    ours, baseline = Ours(subject, subject.start()), MlxLm(subject, "bfloat16")
-    result = measure("ticket", subject.tokenizer, ours, [baseline], repeats=1).engines["mlx-lm"]
+    model = BenchModel.random(scaling.SMALL, "float16")
+    ours, baseline = KevMlx(model), mlx_lm_baseline(model, "bfloat16")
+    result = measure("ticket", ours, [baseline], repeats=1).engines["mlx-lm"]
     assert result.ratio and 1e-3 < result.difference < 0.03
 
 
 @pytest.mark.parametrize("workload", ["standard", "rules"])
-def test_the_floor_multiplies_the_rows_that_our_passes_do(subject, ours, workload, monkeypatch):
+def test_the_floor_multiplies_the_rows_that_our_passes_do(model, ours, workload, monkeypatch):
     multiplied, runner = Counter(), ours.kev.engine.runner
 
     def counting(layer, x, project=runner.route.project):
@@ -96,24 +96,24 @@ def test_the_floor_multiplies_the_rows_that_our_passes_do(subject, ours, workloa
 
     monkeypatch.setattr(runner, "route", runner.route._replace(project=counting))
     ours.forget()
-    answered = call(ours.kev, ours, next(calls_of(workload, subject.tokenizer)))
+    answered = time_call(ours.kev, ours, next(calls_of(workload, model.tokenizer)))
     floor = Counter()
     for group in products(ours.kev.engine.runner, ours.pass_rows, answered.readouts):
         for module, rows, _ in group:
             floor[id(module)] += rows
-    assert floor == multiplied and set(floor.values()) == {answered.tokens, answered.readouts}
+    assert floor == multiplied and set(floor.values()) == {sum(ours.pass_rows), answered.readouts}
 
 
-def test_only_the_core_workloads_enter_the_mean(subject, ours, baseline):
-    ticket, retry = (measure(name, subject.tokenizer, ours, [baseline], repeats=1) for name in ("ticket", "retry"))
+def test_only_the_core_workloads_enter_the_mean(model, ours, baseline):
+    ticket, retry = (measure(name, ours, [baseline], repeats=1) for name in ("ticket", "retry"))
     means = geometric_means({"ticket": ticket, "retry": retry})
     assert means == {"mlx-lm": pytest.approx(ticket.engines["mlx-lm"].ratio)}
 
 
-def test_the_third_ticket_does_not_compute_its_preamble(subject, ours):
-    first, _, third = scaling.shared_preamble(subject, ours)
+def test_the_third_ticket_does_not_compute_its_preamble(model, ours):
+    first, _, third = scaling.shared_preamble(ours)
     assert (first.tokens, first.rows, third.tokens) == (1000, 1000, 1000)
-    assert third.rows <= 100
+    assert third.rows == 100 + scaling.PREAMBLE % 16  # states are shared in blocks of 16 tokens
 
 
 def test_kernels_are_shown_beside_their_twins():

@@ -1,7 +1,7 @@
 import pytest
 
 from kev_bench import contenders, plan
-from kev_bench.plan import Options, make_plan
+from kev_bench.plan import BenchOptions, make_plan
 from kev_bench.workloads import WORKLOADS
 from kev_mlx.errors import KevError
 
@@ -30,7 +30,7 @@ def generations(made):
 
 def test_a_cpu_runs_little_and_says_what_it_left_out(machine):
     machine(gpu=False, gibibytes=64)
-    made = make_plan(Options())
+    made = make_plan(BenchOptions())
     assert models(made) == {"0.8b": (4, SHORT)}
     for remedy in ("--layers all", "--sizes 4b,9b", "--workloads all", "PyTorch is not installed"):
         assert any(remedy in note for note in made.notes)
@@ -38,7 +38,7 @@ def test_a_cpu_runs_little_and_says_what_it_left_out(machine):
 
 def test_a_large_mac_runs_every_size_at_full_depth(machine):
     machine(gpu=True, gibibytes=48, pytorch=True)
-    made = make_plan(Options())
+    made = make_plan(BenchOptions())
     assert models(made) == {"0.8b": (24, ALL), "4b": (32, SHORT), "9b": (32, SHORT)}
     assert generations(made) == [[24, 28], [32, 36], [32, 36]]
     assert made.baselines == ["mlx-lm", "pytorch"]
@@ -46,12 +46,12 @@ def test_a_large_mac_runs_every_size_at_full_depth(machine):
 
 def test_a_16_gb_mac_holds_4b_alone_but_not_beside_the_baseline(machine):
     machine(gpu=True, gibibytes=10.7)
-    made = make_plan(Options())
+    made = make_plan(BenchOptions())
     assert list(models(made)) == ["0.8b"] and len(made.generations) == 2
     assert sum("Left out for memory" in note for note in made.notes) == 2
-    assert models(make_plan(Options(["4b"], baselines=["none"]))) == {"4b": (32, ALL)}
+    assert models(make_plan(BenchOptions(["4b"], baselines=["none"]))) == {"4b": (32, ALL)}
     with pytest.raises(KevError, match=r"4b needs 15\.\d GB"):
-        make_plan(Options(["4b"]))
+        make_plan(BenchOptions(["4b"]))
 
 
 @pytest.mark.parametrize(
@@ -59,11 +59,11 @@ def test_a_16_gb_mac_holds_4b_alone_but_not_beside_the_baseline(machine):
 )
 def test_generations_are_cut_to_the_same_share_of_their_depths(machine, layers, expected):
     machine(gpu=False, gibibytes=64)
-    assert generations(make_plan(Options(["0.8b", "4b"], layers=layers))) == expected
+    assert generations(make_plan(BenchOptions(["0.8b", "4b"], layers=layers))) == expected
 
 
 def test_names_may_be_repeated_or_joined_by_commas():
-    options = Options(["4B, 0.8b", "4b", "8b"], ["crowd", "all"])
+    options = BenchOptions(["4B, 0.8b", "4b", "8b"], ["crowd", "all"])
     assert options.sizes == ["4b", "0.8b", "8b"] and options.workloads == ["crowd", *ALL[:6], *ALL[7:]]
 
 
@@ -80,4 +80,4 @@ def test_names_may_be_repeated_or_joined_by_commas():
 def test_bad_options_are_named(machine, given, message):
     machine(gpu=False, gibibytes=64)
     with pytest.raises(KevError, match=message):
-        Options(**given)
+        BenchOptions(**given)

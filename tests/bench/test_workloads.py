@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 from tokenizers import Tokenizer
 
-from kev_bench.subject import word_tokenizer
+from kev_bench.model import word_tokenizer
 from kev_bench.workloads import WORKLOADS, calls_of
 from kev_convert.store.releases import DEMO_FOLDER
 from kev_mlx.protocol.encoder import Encoder

@@ -1,8 +1,10 @@
 """The model under test: one set of weights, random or real, from which every engine is built."""
 
 import gc
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice, product
 from string import ascii_lowercase
 from typing import Any, Self
@@ -15,21 +17,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from kev_convert import Converted, Geometry, Manifest, Precision, RandomModel
 from kev_convert.formats.precision import to_mlx
 from kev_convert.geometry import EMBEDDING
-from kev_kernels.choice import choose_route
-from kev_kernels.route import Route
-from kev_mlx.engine import Engine, on_mlx_thread
-from kev_mlx.kev import Kev
-from kev_mlx.loading import start_engine
+from kev_mlx.engine import on_mlx_thread
 from kev_mlx.models import Backbone, DiskEmbedding
-from kev_mlx.protocol.encoder import DELIMITERS, Encoder
-from kev_mlx.settings import Settings
+from kev_mlx.protocol.encoder import DELIMITERS
 
 VOCABULARY = 4096  # of a random model in memory: a pass only gathers rows of the table, so its height costs no time
 DRAWING_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Subject:
+class BenchModel:
     geometry: Geometry
     manifest: Manifest
     tokenizer: Tokenizer
@@ -48,10 +45,10 @@ class Subject:
                 tensors = pool.map(lambda name: list(precision.encode(name, base.read(name))), names)
                 return {name: to_mlx(values) for name, values in chain.from_iterable(tensors)}
 
-        return cls.around(on_mlx_thread(draw), geometry, dtype)
+        return cls.with_weights(on_mlx_thread(draw), geometry, dtype)
 
     @classmethod
-    def around(cls, weights: dict[str, mx.array], geometry: Geometry, dtype: str) -> Self:
+    def with_weights(cls, weights: dict[str, mx.array], geometry: Geometry, dtype: str) -> Self:
         """These weights, with a random head and a small random vocabulary."""
         model = RandomModel(replace(geometry, vocab_size=VOCABULARY))
         manifest = Manifest(source="random", base="random", lora=0, release_date="", temperature=1.0, dtype=dtype)
@@ -59,29 +56,34 @@ class Subject:
         return cls(model.geometry, manifest, tokenizer, model.embedding(dtype), model.head_tensors, weights)
 
     @classmethod
-    def converted(cls, model: Converted, geometry: Geometry) -> Self:
-        """`geometry` is the model's own, or that of its first layers."""
-        wanted = model.manifest.precision.plan(geometry)
-        weights = on_mlx_thread(lambda: {name: array for name, array in model.weights().items() if name in wanted})
-        return cls(
-            geometry, model.manifest, model.tokenizer(), np.asarray(model.embedding()), model.head_tensors, weights
-        )
+    def converted(cls, model: Converted) -> Self:
+        weights, embedding = on_mlx_thread(model.weights), np.asarray(model.embedding())
+        return cls(model.geometry, model.manifest, model.tokenizer(), embedding, model.head_tensors, weights)
 
     @property
     def weight_bytes(self) -> int:
         return sum(array.nbytes for array in self.weights.values())
 
-    def start(self, route: Route | None = None) -> Kev:
-        """Our engine, as `kev_mlx.load` starts it."""
-        settings, dtype = Settings.from_environment(), getattr(mx, self.manifest.dtype)
-        chosen = route or choose_route(self.geometry.kernel_shapes(), dtype)
+    def backbone(self) -> Backbone:
+        return Backbone(self.geometry, DiskEmbedding(self.embedding), self.weights, self.manifest.bits)
 
-        def build() -> Engine:
-            backbone = Backbone(self.geometry, DiskEmbedding(self.embedding), self.weights, self.manifest.bits)
-            head = {name: mx.array(tensor) for name, tensor in self.head.items()}
-            return start_engine(backbone, head, dtype, chosen, settings)
+    def head_weights(self) -> dict[str, mx.array]:
+        return {name: mx.array(tensor) for name, tensor in self.head.items()}
 
-        return Kev(self.manifest, settings, Encoder(self.tokenizer), on_mlx_thread(build))
+    def cut(self, layers: int) -> Self:
+        geometry = first_layers(self.geometry, layers)
+        wanted = self.manifest.precision.plan(geometry)
+        return replace(self, geometry=geometry, weights={k: v for k, v in self.weights.items() if k in wanted})
+
+    def numpy_weights(self) -> Iterator[tuple[str, NDArray[np.float32]]]:
+        """One at a time, for an engine in another process."""
+
+        def widen(array: mx.array) -> NDArray[np.float32]:
+            return np.array(array.astype(mx.float32))
+
+        yield EMBEDDING, np.array(self.embedding, np.float32)
+        for name, array in self.weights.items():
+            yield name, on_mlx_thread(partial(widen, array))
 
 
 def first_layers(geometry: Geometry, layers: int | None) -> Geometry:
