@@ -22,7 +22,7 @@ from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.result import PreparedRequest
 from kev_mlx.settings import Settings
 
-OURS, MLX_LM, PYTORCH = "kev-mlx", "mlx-lm", "pytorch"
+OURS, MLX_LM, PYTORCH, LLAMA_CPP = "kev-mlx", "mlx-lm", "pytorch", "llama.cpp"
 
 
 class KevMlx:

@@ -1,11 +1,12 @@
 """The floor: the weight matmuls of our passes, and nothing else. Use it on the MLX thread."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from kev_kernels.ops import OPS
 from kev_mlx.engine.runner import Runner
 
 Product = tuple[nn.Module, int, int]  # a projection, its rows and its input width
@@ -30,6 +31,11 @@ def products(runner: Runner, pass_rows: Sequence[int], readouts: int) -> list[li
 
 
 def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> float:
+    """Where our route has its own way to multiply, the faster of that and MLX's."""
+    return min(_seconds(runner, project, pass_rows, readouts) for project in {runner.route.project, OPS.project})
+
+
+def _seconds(runner: Runner, project: Callable[..., mx.array], pass_rows: Sequence[int], readouts: int) -> float:
     groups = products(runner, pass_rows, readouts)
     shapes = {(rows, width) for group in groups for _, rows, width in group}
     inputs = {shape: mx.random.normal(shape).astype(runner.dtype) for shape in shapes}
@@ -38,7 +44,7 @@ def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> fl
     running: list[mx.array] = []
     for group in groups:
         # Two layers in flight: the device never waits, and outputs reuse their buffers as they do in a pass.
-        outputs = [runner.route.project(module, inputs[rows, width]) for module, rows, width in group]
+        outputs = [project(module, inputs[rows, width]) for module, rows, width in group]
         mx.async_eval(outputs)
         mx.eval(running)
         running = outputs

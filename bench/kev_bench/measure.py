@@ -12,6 +12,7 @@ import numpy as np
 
 from kev_bench.contenders import MLX_LM, Baseline, Contender, KevMlx
 from kev_bench.floor import floor_seconds
+from kev_bench.llama_cpp import LlamaCpp
 from kev_bench.on_mlx_lm import without_token_loop
 from kev_bench.results import EngineResult, Times, WorkloadResult
 from kev_bench.workloads import WORKLOADS, Request, calls_of
@@ -44,14 +45,16 @@ def time_call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Me
     answers = [each for result in results for each in result.probabilities.values()]
     return Measurement(
         seconds,
-        working_bytes=max(0, mx.get_peak_memory() - before),
+        working_bytes=max(0, on_mlx_thread(mx.get_peak_memory) - before),  # after our snapshots too
         probabilities=[probability for answer in answers for probability in answer],
         tokens=sum(request.prompt.tokens for request in prepared),
         readouts=sum(len(branch.readouts) for request in prepared for branch in request.prompt.branches),
     )
 
 
-def measure(workload: str, ours: KevMlx, baselines: Sequence[Baseline], repeats: int) -> WorkloadResult:
+def measure(
+    workload: str, ours: KevMlx, baselines: Sequence[Baseline], repeats: int, llama: LlamaCpp | None = None
+) -> WorkloadResult:
     contenders: list[Contender] = [ours, *baselines]
     kev, requests = ours.kev, calls_of(workload, ours.model.tokenizer, vary=True)
     for contender in contenders:
@@ -62,13 +65,16 @@ def measure(workload: str, ours: KevMlx, baselines: Sequence[Baseline], repeats:
             time_call(kev, contender, primer)
 
     calls: dict[str, list[Measurement]] = {contender.name: [] for contender in contenders}
-    floor = []
+    floor, rows, llama_seconds = [], [], []
     for turn in range(1 + repeats):
         current, first = next(requests), turn % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
             time.sleep(WORKLOADS[workload].pause)
             calls[contender.name].append(time_call(kev, contender, current))
         readouts = calls[ours.name][-1].readouts
+        rows.append(sum(ours.pass_rows))
+        if llama and WORKLOADS[workload].is_one_sequence:
+            llama_seconds.append(llama.seconds(calls[ours.name][-1].tokens))
         if ours.pass_rows:
             floor.append(on_mlx_thread(partial(floor_seconds, kev.engine.runner, ours.pass_rows, readouts)))
 
@@ -86,7 +92,9 @@ def measure(workload: str, ours: KevMlx, baselines: Sequence[Baseline], repeats:
     floor_times = Times.of(floor) if floor else None
     return WorkloadResult(
         tokens=median_low(each.tokens for each in calls[ours.name][1:]),
+        rows=median_low(rows[1:]),
         engines=engines,
+        llama_cpp=Times.of(llama_seconds) if llama_seconds else None,
         floor=floor_times,
         floor_ratio=our_median / floor_times.median_ms if floor_times else None,
     )

@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from math import gcd
+from shutil import which
 from typing import NamedTuple
 
-from kev_bench.contenders import MLX_LM, PYTORCH, baseline_dtype
+from kev_bench.contenders import LLAMA_CPP, MLX_LM, PYTORCH, baseline_dtype
+from kev_bench.llama_cpp import PROGRAM
 from kev_bench.model import BenchModel, first_layers
 from kev_bench.workloads import SHORT_WORKLOADS, WORKLOADS
 from kev_convert import RELEASES, Converted, Geometry, Precision, default_dtype, memory_needed, usable_memory
@@ -16,6 +18,11 @@ from kev_mlx.errors import KevError
 
 PREDECESSORS = {"0.8b": "0.6b", "4b": "4b-qwen3", "9b": "8b"}
 LAYER_PERIOD = 4  # Qwen3.5: three DeltaNet layers, then attention
+BASELINES = (MLX_LM, PYTORCH, LLAMA_CPP)
+REQUIREMENTS = {
+    PYTORCH: "PyTorch in this environment: pip install torch",
+    LLAMA_CPP: f"{PROGRAM} on the PATH, and pip install gguf",
+}
 GPU_REPEATS, CPU_REPEATS = 5, 3
 
 
@@ -35,15 +42,17 @@ class BenchOptions:
     def __post_init__(self) -> None:
         self.sizes = _names("--sizes", self.sizes, RELEASES)
         self.workloads = _names("--workloads", self.workloads, WORKLOADS)
-        self.baselines = _names("--baselines", self.baselines, (MLX_LM, PYTORCH), "none")
+        installed = [name for name in BASELINES if _is_installed(name)]
+        self.baselines = _names("--baselines", self.baselines, installed, *REQUIREMENTS, "none")
         if self.training:
-            if self.workloads or PYTORCH in self.baselines:
-                raise KevError("--training times a `standard` record beside mlx-lm: drop --workloads and pytorch.")
+            if self.workloads or set(self.baselines) & set(REQUIREMENTS):
+                raise KevError("--training times a `standard` record beside mlx-lm: drop --workloads and the others.")
             self.workloads, self.baselines = ["standard"], self.baselines or [MLX_LM]
         if "none" in self.baselines and len(self.baselines) > 1:
             raise KevError("--baselines cannot be both none and an engine.")
-        if PYTORCH in self.baselines and not _has_pytorch():
-            raise KevError("The pytorch baseline needs PyTorch in this environment: pip install torch")
+        for name in REQUIREMENTS:
+            if name in self.baselines and name not in installed:
+                raise KevError(f"The {name} baseline needs {REQUIREMENTS[name]}")
         layers = self.layers
         if layers not in (None, "all") and not (layers.isdecimal() and int(layers) and int(layers) % LAYER_PERIOD == 0):
             raise KevError(f"--layers must be all or a multiple of {LAYER_PERIOD}, Qwen3.5's period, not {layers!r}.")
@@ -110,20 +119,25 @@ def _names(option: str, given: Sequence[str], known: Collection[str], *others: s
     names = [name.strip().lower() for value in given for name in value.split(",")]
     for name in names:
         if name not in (*known, "all", *others):
-            raise KevError(f"{option} takes {', '.join([*known, *others])} or all, not {name!r}.")
+            raise KevError(f"{option} takes {', '.join(dict.fromkeys([*known, *others]))} or all, not {name!r}.")
     return list(dict.fromkeys(each for name in names for each in (known if name == "all" else [name])))
 
 
-def _has_pytorch() -> bool:
-    return bool(find_spec("torch") and find_spec("transformers"))
+def _is_installed(baseline: str) -> bool:
+    if baseline == LLAMA_CPP:
+        return bool(which(PROGRAM) and find_spec("gguf"))
+    return baseline == MLX_LM or bool(find_spec("torch") and find_spec("transformers"))
 
 
 def _baselines(options: BenchOptions, precision: Precision, notes: list[str]) -> list[str]:
-    names = [name for name in options.baselines or (MLX_LM, PYTORCH) if name != "none"]
-    if PYTORCH in names and (precision.bits or not _has_pytorch()):
-        reason = "it cannot run these quantized weights" if precision.bits else "PyTorch is not installed"
-        notes.append(f"Left out: the pytorch baseline, as {reason}.")
-        names.remove(PYTORCH)
+    names = []
+    for name in options.baselines or BASELINES:
+        if name in REQUIREMENTS and not _is_installed(name):
+            notes.append(f"Left out: the {name} baseline, which needs {REQUIREMENTS[name]}.")
+        elif name in REQUIREMENTS and precision.bits:
+            notes.append(f"Left out: the {name} baseline, which cannot run these quantized weights.")
+        elif name != "none":
+            names.append(name)
     return names
 
 
@@ -138,7 +152,7 @@ def _workloads(options: BenchOptions, name: str, plan: BenchPlan) -> Sequence[st
 
 def _memory_with_baselines(geometry: Geometry, precision: Precision, baselines: list[str]) -> int:
     theirs = Precision(baseline_dtype(precision.dtype), precision.bits)
-    copies = len(baselines) - (MLX_LM in baselines and theirs == precision)  # of one type, mlx-lm shares our arrays
+    copies = len(baselines) - (MLX_LM in baselines and theirs == precision)  # in our type, mlx-lm shares our arrays
     return memory_needed(geometry, precision) + copies * weight_bytes(geometry, theirs)
 
 

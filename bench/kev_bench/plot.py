@@ -1,23 +1,25 @@
 """Results as a chart: each engine's time on each workload, a panel for each model."""
 
 import textwrap
-from pathlib import Path
+from io import BytesIO
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from kev_bench.contenders import MLX_LM, OURS, PYTORCH
+from kev_bench.contenders import LLAMA_CPP, MLX_LM, OURS, PYTORCH
 from kev_bench.report import milliseconds, title
 from kev_bench.results import ModelResult, Results, Times
 
 FLOOR = "matmul floor"
-STYLES = {OURS: ("#0072b2", "o"), MLX_LM: ("#d55e00", "s"), PYTORCH: ("#009e73", "D"), FLOOR: ("#666666", "x")}
+STYLES = {OURS: ("#0072b2", "o"), MLX_LM: ("#d55e00", "s"), PYTORCH: ("#009e73", "D"), LLAMA_CPP: ("#cc79a7", "^")}
+STYLES[FLOOR] = "#666666", "x"
 LABELS = {MLX_LM: "upstream's method on mlx-lm", PYTORCH: "upstream's method on PyTorch"}
+LABELS[LLAMA_CPP] = "llama.cpp, as one sequence"
 
 
-def save_chart(results: Results, path: Path) -> None:
-    heights = [1 + sum(0.2 * (len(w.engines) + 2) for w in model.workloads.values()) for model in results.models]
+def draw_chart(results: Results, file_type: str, title_tag: str) -> bytes:
+    heights = [1 + sum(0.2 * (len(w.engines) + 3) for w in model.workloads.values()) for model in results.models]
     figure = Figure(figsize=(9, sum(heights) + 1.3), dpi=150, layout="constrained")
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for panel, model in zip(panels, results.models, strict=True):
@@ -26,10 +28,11 @@ def save_chart(results: Results, path: Path) -> None:
     handles, labels = panels[0].get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
     panels[0].legend(
-        legend.values(), legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False, fontsize=9
+        legend.values(), legend, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize=9
     )
     figure.supxlabel("\n".join(textwrap.fill(caveat, 150) for caveat in results.caveats), fontsize=8, color="#555555")
-    figure.savefig(path)
+    figure.savefig(file := BytesIO(), format=file_type, metadata={"Title": title_tag})
+    return file.getvalue()
 
 
 def _draw(panel: Any, model: ModelResult) -> None:
@@ -38,6 +41,8 @@ def _draw(panel: Any, model: ModelResult) -> None:
         for engine, result in workload.engines.items():
             remark = " (answers disagree)" if result.disagrees else f" ({result.ratio:.1f}x)" if result.ratio else ""
             marks[engine] = result.times, remark
+        if workload.llama_cpp:
+            marks[LLAMA_CPP] = workload.llama_cpp, ""
         if workload.floor:
             marks[FLOOR] = workload.floor, ""
         if place % 2 == 0:

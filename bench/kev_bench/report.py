@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from kev_bench.contenders import OURS
+from kev_bench.contenders import LLAMA_CPP, OURS
 from kev_bench.plan import PREDECESSORS
 from kev_bench.results import Counts, EngineResult, Generation, ModelResult, Results, Scaling, ScalingPoint, Times
 from kev_bench.workloads import CORE_WORKLOADS
@@ -54,12 +54,17 @@ def _times(model: ModelResult, repeats: int) -> Iterator[str]:
     rows: list[list[object]] = []
     for name, workload in model.workloads.items():
         for engine, result in workload.engines.items():
-            lead = [f"`{name}`", workload.tokens] if engine == OURS else ["", ""]
+            lead = [f"`{name}`", workload.tokens, workload.rows] if engine == OURS else ["", "", ""]
             rows.append([*lead, engine, *_spread(result.times), *_verdict(result)])
+        if llama := workload.llama_cpp:
+            ratio = llama.median_ms / workload.engines[OURS].times.median_ms
+            rows.append(["", "", "", LLAMA_CPP, *_spread(llama), f"{ratio:.2f}x", "gives no answers"])
         if workload.floor and workload.floor_ratio:
             share = f"{1 / workload.floor_ratio:.0%} of ours ({workload.floor_ratio:.2f}x)"
-            rows.append(["", "", "matmul floor", *_spread(workload.floor), share, ""])
-    yield table(["Workload", "Tokens", "Engine", "Median", "Spread", "First call", "Ratio", "Difference"], rows)
+            rows.append(["", "", "", "matmul floor", *_spread(workload.floor), share, ""])
+    yield table(
+        ["Workload", "Tokens", "Our rows", "Engine", "Median", "Spread", "First call", "Ratio", "Difference"], rows
+    )
     if means := [f"**{mean:.2f}x** against {engine}" for engine, mean in model.geometric_means.items()]:
         names = ", ".join(f"`{name}`" for name in model.workloads if name in CORE_WORKLOADS)
         yield f"Geometric mean of {names}: {', '.join(means)}."

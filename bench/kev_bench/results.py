@@ -37,7 +37,9 @@ class EngineResult(BaseModel):
 
 class WorkloadResult(BaseModel):
     tokens: int  # the median of the timed calls
+    rows: int  # that we computed, likewise
     engines: dict[str, EngineResult]  # ours first
+    llama_cpp: Times | None  # to read as many tokens as one sequence
     floor: Times | None  # None if we computed no rows
     floor_ratio: float | None  # our median over the floor's
 

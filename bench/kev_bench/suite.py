@@ -1,12 +1,13 @@
 """Runs a plan, one model in memory at a time."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 
 import mlx.core as mx
 
 from kev_bench.child import Child, ChildError
 from kev_bench.contenders import (
+    LLAMA_CPP,
     MLX_LM,
     OURS,
     PYTORCH,
@@ -18,6 +19,7 @@ from kev_bench.contenders import (
 )
 from kev_bench.counts import count
 from kev_bench.generations import compare
+from kev_bench.llama_cpp import LlamaCpp, llama_cpp
 from kev_bench.machine import describe_machine
 from kev_bench.measure import measure
 from kev_bench.model import release_memory
@@ -29,7 +31,6 @@ from kev_convert import Converted
 from kev_convert.console import say
 from kev_kernels.choice import verdicts
 from kev_kernels.device import on_gpu
-from kev_mlx.errors import KevError
 
 RANDOM = "The weights are random, at the real models' dimensions. `--model` measures a real checkpoint."
 ON_CPU = (
@@ -72,26 +73,39 @@ def _run_model(planned: ModelPlan, plan: BenchPlan, notes: list[str]) -> ModelRe
     precisions = {OURS: str(model.manifest.precision)} | {baseline.name: dtype for baseline in baselines}
     workloads: dict[str, WorkloadResult] = {}
 
-    def run_the_rest(baselines: Sequence[Baseline]) -> None:
+    @contextmanager
+    def optional(part: str) -> Iterator[None]:
+        try:
+            yield
+        except ChildError as error:
+            notes.append(f"{part} failed on {planned.name}, and the run went on without it: {error}.")
+
+    def run_the_rest(baselines: Sequence[Baseline], llama: LlamaCpp | None) -> None:
         for name in [name for name in planned.workloads if name not in workloads]:
             say(f"{planned.name}: {name}")
-            workloads[name] = measure(name, ours, baselines, plan.repeats)
+            workloads[name] = measure(name, ours, baselines, plan.repeats, llama)
 
-    if PYTORCH in plan.baselines:
-        try:
-            with closing(Child()) as child:
+    with ExitStack() as stack:
+        llama = None
+        if LLAMA_CPP in plan.baselines and not model.geometry.delta:
+            notes.append(f"Left out on {planned.name}: the llama.cpp baseline, which is for Qwen3.5 models.")
+        elif LLAMA_CPP in plan.baselines:
+            with optional("The llama.cpp baseline"):
+                started = stack.enter_context(llama_cpp(model))
+                precisions[LLAMA_CPP], llama = started.describe(), started
+        if PYTORCH in plan.baselines:
+            with optional("The pytorch baseline"), closing(Child()) as child:
                 pytorch = pytorch_baseline(model, dtype, child)
                 precisions[PYTORCH] = f"{dtype} on {pytorch.call('describe_device')}"
-                run_the_rest([*baselines, pytorch])
-        except ChildError as error:
-            notes.append(f"The pytorch baseline failed on {planned.name}, and the run went on without it: {error}.")
-    run_the_rest(baselines)
+                run_the_rest([*baselines, pytorch], llama)
+        with optional("The llama.cpp baseline"):
+            run_the_rest(baselines, llama)
+        run_the_rest(baselines, None)
 
     say(f"{planned.name}: counting launches")
-    try:
+    counts = {}
+    with optional("Counting launches"):
         counts = count(planned.whole, planned.workloads)
-    except ChildError as error:
-        raise KevError(f"The launches could not be counted: {error}.") from None
     return ModelResult(
         name=planned.name,
         layers=len(planned.geometry.layer_types),

@@ -66,6 +66,7 @@ class Workload(NamedTuple):
     calls: Callable[[RandomTexts], Iterator[Sequence[Request]]]  # each call's requests are made at once
     primed: bool = False  # its first call only fills the engine's cache
     pause: float = 0  # idle seconds before each call
+    is_one_sequence: bool = False  # a call is one request, of which nothing is cached
 
 
 def request(state: str, questions: Questions) -> Request:
@@ -77,7 +78,7 @@ def _new_states(tokens: int, questions: Callable[[RandomTexts], Questions], at_o
         while True:
             yield [request(texts.state(texts.about(tokens)), questions(texts)) for _ in range(at_once)]
 
-    return Workload(calls)
+    return Workload(calls, is_one_sequence=at_once == 1)
 
 
 def _growing_state(tokens: int, growth: int, questions: int) -> Workload:

@@ -6,10 +6,14 @@ from typing import Annotated
 
 from typer import Option
 
+from kev_convert.files import ResultFile, ResultKind
 from kev_mlx.cli.options import Base, Bits, Dtype
 from kev_mlx.errors import KevError
 
 CHART_TYPES = (".png", ".svg", ".pdf")
+CHART_TITLE = "kev-mlx bench"
+CHART = ResultKind("a benchmark's chart", lambda file: CHART_TITLE.encode() in file.read(2**24))
+FIGURES = ResultKind.json("a benchmark's figures", "machine", "caveats", "generations")
 STANDARD_OUTPUT = Path("-")
 WORKLOAD_NAMES = "ticket, standard, repeat, rules, document, transcript, crowd, pause, uneven, preamble, retry, all."
 
@@ -26,7 +30,7 @@ def bench(
         Option(metavar="A,B", help=WORKLOAD_NAMES),
     ] = None,
     baselines: Annotated[
-        list[str] | None, Option(metavar="A,B", help="mlx-lm, pytorch or none. Default: those that are installed.")
+        list[str] | None, Option(metavar="A,B", help="mlx-lm, pytorch, llama.cpp or none. Default: those installed.")
     ] = None,
     layers: Annotated[
         str | None, Option(metavar="N|all", help="Keep the first N layers. Default: all, but 4 random ones on a CPU.")
@@ -63,6 +67,8 @@ def bench(
     if training and plot:
         raise KevError("--plot draws the workloads, which --training does not run.")
     _check_outputs(json_file, plot)  # now, and not after minutes of measuring
+    saved = ResultFile(json_file, FIGURES) if json_file and json_file != STANDARD_OUTPUT else None
+    chart = plot and ResultFile(plot, CHART)
 
     import kev_convert
     from kev_bench.plan import BenchOptions
@@ -76,20 +82,22 @@ def bench(
 
     as_json = results.model_dump_json(indent=2)
     print(as_json if json_file == STANDARD_OUTPUT else markdown(results))
-    if json_file and json_file != STANDARD_OUTPUT:
-        json_file.write_text(as_json + "\n", encoding="utf-8")
-    if plot:
-        from kev_bench.plot import save_chart
+    if saved:
+        saved.write(as_json + "\n")
+    if chart:
+        from kev_bench.plot import draw_chart
 
-        save_chart(results, plot)
+        chart.write(draw_chart(results, chart.path.suffix[1:].lower(), CHART_TITLE))
     if results.disagrees:
         raise KevError("A baseline's probabilities differ from ours, so its ratios are withheld. Please report this.")
 
 
 def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
     for option, path in (("--json", json_file), ("--plot", plot)):
-        if path and (str(path).startswith("--") or path.is_dir() or not path.parent.is_dir()):
-            raise KevError(f"{option} needs the name of a file in a folder that exists, not {str(path)!r}.")
+        if str(path).startswith("--"):
+            raise KevError(f"{option} needs the name of a file, not {str(path)!r}.")
+    if json_file and plot and json_file.resolve() == plot.resolve():
+        raise KevError("--json and --plot name the same file.")
     if plot and plot.suffix.lower() not in CHART_TYPES:
         raise KevError(f"--plot needs a file that ends in one of {', '.join(CHART_TYPES)}.")
     if plot and not find_spec("matplotlib"):

@@ -1,12 +1,15 @@
+import shutil
 from contextlib import closing
 from importlib.util import find_spec
 
+import gguf
 import numpy as np
 import pytest
 
 import kev_convert
 from kev_bench.child import Child
 from kev_bench.contenders import KevMlx, mlx_lm_baseline, pytorch_baseline
+from kev_bench.llama_cpp import llama_cpp, write_gguf
 from kev_bench.measure import time_call
 from kev_bench.model import BenchModel
 from kev_bench.two_pass import TwoPass
@@ -53,6 +56,23 @@ def test_pytorchs_process_imports_nothing_that_loads_our_blas():
         names = ("numpy", "kev_mlx", "scipy_openblas32")
         loaded = {name: child.call("sys:modules.__contains__", name) for name in names}
     assert loaded == {"numpy": True, "kev_mlx": False, "scipy_openblas32": False}
+
+
+def test_the_gguf_has_the_tensors_that_llama_cpp_names(model, tmp_path):
+    write_gguf(model, tmp_path / "model.gguf")
+    found = {
+        tensor.name.rpartition(".weight")[0] or tensor.name
+        for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors
+    }
+    known = [gguf.TENSOR_NAMES[tensor] for tensor in gguf.MODEL_TENSORS[gguf.MODEL_ARCH.QWEN35]]
+    assert len(found) == len(model.weights) + 1
+    assert {name.removesuffix(".bias") for name in found} <= {name.format(bid=n) for name in known for n in range(4)}
+
+
+@pytest.mark.skipif(not shutil.which("llama-bench"), reason="llama.cpp is not installed")
+def test_llama_cpp_runs_our_gguf(model):
+    with llama_cpp(model) as llama:
+        assert llama.seconds(20) > 0 and "qwen35" in llama.describe()
 
 
 def test_mlx_lm_takes_quantized_weights():

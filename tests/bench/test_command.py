@@ -73,12 +73,38 @@ def test_disagreement_fails_the_command_after_the_report(untraced, monkeypatch):
 
 
 def test_the_run_outlives_a_broken_pytorch(untraced, monkeypatch):
-    monkeypatch.setattr(plan, "_has_pytorch", lambda: True)
+    monkeypatch.setattr(plan, "_is_installed", lambda name: name != "llama.cpp")
     monkeypatch.setattr(suite, "describe_machine", lambda with_pytorch: {})
     monkeypatch.setattr(Child, "call", lambda self, *_, call=Child.call: call(self, "sys:exit", 3))
     saved = json.loads(bench(*REAL, *QUICK, "--json", "-").stdout)
     assert list(saved["models"][0]["workloads"]["ticket"]["engines"]) == ["kev-mlx", "mlx-lm"]
     assert "pytorch baseline failed" in saved["notes"][-1]
+
+
+@pytest.mark.parametrize(("option", "name"), [("--json", "b.json"), ("--plot", "b.png"), ("--plot", "b.pdf")])
+def test_an_output_replaces_only_an_earlier_one(untraced, tmp_path, option, name):
+    file, arguments = tmp_path / name, [*REAL, *QUICK, "--baselines", "none", option, tmp_path / name]
+    file.write_text('{"model_type": "qwen3"}')
+    assert "so it is kept" in str(bench(*arguments).exception) and file.read_text() == '{"model_type": "qwen3"}'
+    file.unlink()
+    assert [bench(*arguments).exit_code for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_llama_cpp_reads_as_many_tokens_and_may_fail(untraced, tiny_releases, tmp_path, monkeypatch, status):
+    """With a mock of llama-bench that takes a millisecond a token."""
+    run = '"samples_ns": [\'$4\'000000], "model_type": "t", "build_number": 1, "backends": "CPU", "n_threads": 1'
+    (tmp_path / "llama-bench").write_text(f"#!/bin/sh\necho '[{{{run}}}]'\ntest -s $2 && exit {status}\n")
+    (tmp_path / "llama-bench").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    result = bench("--workloads", "ticket,repeat", "--repeats", 1, "--baselines", "llama.cpp", "--json", "-")
+    saved = json.loads(result.stdout)
+    ticket, repeat = saved["models"][0]["workloads"].values()
+    assert repeat["llama_cpp"] is None
+    if status:
+        assert ticket["llama_cpp"] is None and "llama.cpp baseline failed" in saved["notes"][-1]
+    else:
+        assert ticket["llama_cpp"]["median_ms"] == pytest.approx(ticket["tokens"])
 
 
 @pytest.mark.parametrize(
@@ -89,8 +115,9 @@ def test_the_run_outlives_a_broken_pytorch(untraced, monkeypatch):
         (["--training", "--plot", "b.png"], "does not run"),
         (["--training", "--workloads", "rules"], "drop --workloads"),
         (["--bits", "8"], "need --model"),
-        (["--json", "no/such/folder/b.json"], "folder that exists"),
+        (["--json", "no/such/folder/b.json"], "no folder"),
         (["--json", "--scaling"], "name of a file"),
+        (["--json", "b.svg", "--plot", "./b.svg"], "same file"),
         (["--plot", "chart.txt"], ".png"),
     ],
 )

@@ -110,6 +110,17 @@ def test_only_the_core_workloads_enter_the_mean(model, ours, baseline):
     assert means == {"mlx-lm": pytest.approx(ticket.engines["mlx-lm"].ratio)}
 
 
+def test_remembered_answers_help_the_retry_workload_alone(ours):
+    standard, retry = (measure(name, ours, [], repeats=2) for name in ("standard", "retry"))
+    assert standard.rows == standard.tokens and standard.floor
+    assert retry.rows == 0 and retry.floor is None
+
+
+def test_a_preamble_that_all_rules_share_is_computed_once(ours):
+    result = measure("preamble", ours, [], repeats=1)
+    assert result.rows <= result.tokens - 63 * 40
+
+
 def test_the_third_ticket_does_not_compute_its_preamble(model, ours):
     first, _, third = scaling.shared_preamble(ours)
     assert (first.tokens, first.rows, third.tokens) == (1000, 1000, 1000)

@@ -15,7 +15,7 @@ def machine(monkeypatch):
             monkeypatch.setattr(module, "on_gpu", lambda: gpu)
         monkeypatch.setattr(plan, "default_dtype", lambda: "float16" if gpu else "float32")
         monkeypatch.setattr(plan, "usable_memory", lambda: int(gibibytes * 2**30))
-        monkeypatch.setattr(plan, "_has_pytorch", lambda: pytorch)
+        monkeypatch.setattr(plan, "_is_installed", lambda name: name == "mlx-lm" or (pytorch and name == "pytorch"))
 
     return pretend
 
@@ -32,7 +32,7 @@ def test_a_cpu_runs_little_and_says_what_it_left_out(machine):
     machine(gpu=False, gibibytes=64)
     made = make_plan(BenchOptions())
     assert models(made) == {"0.8b": (4, SHORT)}
-    for remedy in ("--layers all", "--sizes 4b,9b", "--workloads all", "PyTorch is not installed"):
+    for remedy in ("--layers all", "--sizes 4b,9b", "--workloads all", "needs PyTorch", "needs llama-bench"):
         assert any(remedy in note for note in made.notes)
 
 
@@ -73,6 +73,7 @@ def test_names_may_be_repeated_or_joined_by_commas():
         ({"sizes": ["5b"]}, "--sizes takes 0.8b, .* not '5b'"),
         ({"workloads": ["ticket,"]}, "--workloads takes ticket, .* not ''"),
         ({"baselines": ["none,mlx-lm"]}, "both none and"),
+        ({"baselines": ["llama.cpp"]}, "needs llama-bench"),
         ({"baselines": ["pytorch"]}, "needs PyTorch"),
         *(({"layers": layers}, "multiple of 4") for layers in ("0", "3", "-4", "many", "")),
     ],
