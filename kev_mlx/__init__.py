@@ -12,8 +12,8 @@ from kev_mlx.errors import BusyError, CheckpointError, KevError, ModelError, Req
 from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 if TYPE_CHECKING:
+    from kev_mlx.calibration.choosing import Calibration
     from kev_mlx.calibration.run import calibrate
-    from kev_mlx.calibration.temperature import Calibration
     from kev_mlx.evaluation.compare import compare
     from kev_mlx.evaluation.comparison import Comparison
     from kev_mlx.evaluation.evaluate import evaluate
@@ -62,7 +62,7 @@ _MODULES = {
     "evaluation.evaluate": ["evaluate"],
     "evaluation.summary": ["Evaluation"],
     "calibration.run": ["calibrate"],
-    "calibration.temperature": ["Calibration"],
+    "calibration.choosing": ["Calibration"],
     "training.report": ["TrainingReport"],
     "kev": ["Kev"],
     "loading": ["load"],

@@ -85,7 +85,11 @@ def main(out: Path) -> None:
         for stage, (make, _, recipe) in STAGES.items():
             data.write_text(texts[stage])
             dev.write_text(json_lines(make, HELD_OUT, seed=1))
-            print_training(train(data, Path(stage), init_from=str(model), dev=dev, epochs=1, accum=1, **recipe))
+            print_training(
+                train(
+                    data, Path(stage), init_from=str(model), dev=dev, epochs=1, accum=1, one_temperature=True, **recipe
+                )
+            )
             model = Path(stage)
         shutil.copytree(model, out, dirs_exist_ok=True)
     (out / "training_metrics.json").unlink()

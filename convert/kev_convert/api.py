@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from kev_convert.backbone import ArrayWeights, open_base
+from kev_convert.calibrated import save_calibrated
 from kev_convert.checkpoint import Checkpoint, open_checkpoint, write_release
 from kev_convert.converted import Converted
 from kev_convert.errors import CheckpointError
@@ -18,4 +19,3 @@ from kev_convert.resolving import convert, find_converted, open_source, resolve
 from kev_convert.store.budget import default_dtype, default_model, memory_needed, usable_memory
 from kev_convert.store.releases import DEMO, RELEASES, release_name
 from kev_convert.synthetic import RandomModel
-from kev_convert.temperature import save_with_temperature

@@ -1,19 +1,23 @@
-"""`kev_mlx.calibrate`: answer labelled rows, fit a calibration, and save a model that carries it."""
+"""`kev_mlx.calibrate`: answer labelled rows, choose a calibration, and save a model that carries it."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from pydantic_core import to_json
 
-from kev_convert import save_with_temperature
+from kev_convert import resolve, save_calibrated
 from kev_convert.files import ResultFile, ResultKind, require_vacant
-from kev_mlx.calibration.temperature import TOO_FEW_ERRORS, Calibration, cross_validate
-from kev_mlx.clients import Options, split_options
+from kev_mlx.calibration.answers import collect_answers
+from kev_mlx.calibration.choosing import TOO_FEW_ERRORS, Calibration, choose_calibration
+from kev_mlx.clients import ClientOptions, Options, split_options
+from kev_mlx.clients.local import LocalModel
 from kev_mlx.clients.opening import open_client
-from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import answer_records, identify
+from kev_mlx.errors import KevError, ModelChangedError
+from kev_mlx.evaluation.answering import identify
 from kev_mlx.evaluation.metrics import headline_only
+from kev_mlx.kev import Kev
+from kev_mlx.loading import default_model
 from kev_mlx.records import Data
 from kev_mlx.records.dataset import read_labelled
 
@@ -21,35 +25,54 @@ SAVED_CALIBRATION = ResultKind.json("a calibration's figures", "temperature", "f
 
 
 def calibrate(
-    data: Data, out: str | Path | None = None, *, save: str | Path | None = None, **options: Unpack[Options]
+    data: Data,
+    out: str | Path | None = None,
+    *,
+    one_temperature: bool = False,
+    save: str | Path | None = None,
+    **options: Unpack[Options],
 ) -> Calibration:
-    """Fit a calibration on labelled rows. `out` is a new folder for the model that carries it; `save` a JSON file."""
+    """Fit one temperature and a local calibration to labelled rows, and choose between them by held-out log loss.
+
+    `out` is a new folder for a copy of the model that carries the choice, and `save` a file for the figures.
+    """
     reading, asking = split_options(options)
     if out:
         if asking.get("url"):
             raise KevError("--out saves a local model, so it cannot go with --url.")
+        if not isinstance(asking.get("model"), str | Path | None):
+            raise KevError("`out` copies the model's files, so give `model` as a name or a folder, not loaded.")
         require_vacant(out := Path(out))
         if save and Path(save).resolve().is_relative_to(out.resolve()):
             raise KevError(f"--json must be outside {out}, which will hold the model.")
+        asking["model"] = asking.get("model") or default_model()
     dataset = read_labelled(data, **reading)
-    figures = ResultFile(Path(save), SAVED_CALIBRATION, [dataset.path] if dataset.path else []) if save else None
-    records = headline_only(dataset)
+    sources, records = [dataset.path] if dataset.path else [], headline_only(dataset)
+    figures = ResultFile(Path(save), SAVED_CALIBRATION, sources) if save else None
     with open_client(**asking) as client:
-        fit = cross_validate(answer_records(client, dataset.name, records))
-    about = identify(client, records) | {"data": dataset.name, "records_set_aside": len(dataset) - len(records)}
+        if client.stages:
+            raise KevError(f"{client.name} is a fitted model, which `fit` has calibrated. Calibrate its parent.")
+        fit = choose_calibration(collect_answers(client, dataset.name, records), one_temperature)
+        about = identify(client, records) | {"data": dataset.name, "records_set_aside": len(dataset) - len(records)}
     if figures:
-        figures.write(to_json(asdict(fit) | about, indent=2) + b"\n")
+        figures.write(to_json(about | fit.figures(), indent=2) + b"\n")
+    fit = replace(fit, about=about)
     if out:
-        if not fit.safe:
-            raise KevError(f"{out} was not saved. {TOO_FEW_ERRORS}")
-        notes = {
-            "data": Path(dataset.name).name,
-            "questions": fit.questions,
-            "before": fit.before,
-            "out_of_fold": fit.out_of_fold,
-        }
-        base = Path(base) if (base := asking.get("base")) else None
-        save_with_temperature(
-            client.name, out, fit.temperature, notes, base=base, dtype=asking.get("dtype"), bits=asking.get("bits")
-        )
-    return replace(fit, about=about)
+        assert isinstance(client, LocalModel)
+        _save(fit, client.kev, asking, Path(out), sources)
+    return fit
+
+
+def _save(fit: Calibration, measured: Kev, asking: ClientOptions, out: Path, sources: list[Path]) -> None:
+    if not fit.safe:
+        raise KevError(f"{out} was not saved. {TOO_FEW_ERRORS}")
+    model, base = str(asking["model"]), asking.get("base")
+    loading: dict[str, Any] = {
+        "base": base and Path(base),
+        "dtype": measured.settings.dtype,
+        "bits": asking.get("bits"),
+    }
+    if resolve(model, **loading).fingerprint != measured.weights_fingerprint:
+        raise ModelChangedError(f"{model} changed while it was being calibrated, so {out} was not saved. Try again.")
+    temperature, tensors = fit.stored
+    save_calibrated(model, out, temperature, fit.notes(), local=tensors, sources=sources if tensors else (), **loading)

@@ -17,6 +17,7 @@ from kev_mlx.cli.models import models
 from kev_mlx.cli.options import NoRepeatsGroup
 from kev_mlx.cli.serve import serve
 from kev_mlx.cli.train import train
+from kev_mlx.cli.upstream import TrainCommand
 from kev_mlx.errors import KevError
 from kev_mlx.machine import require_mlx
 
@@ -39,7 +40,7 @@ app.command()(convert)
 app.command()(models)
 app.command()(doctor)
 app.command()(bench)
-app.command()(train)
+app.command(cls=TrainCommand)(train)
 
 
 def main() -> None:

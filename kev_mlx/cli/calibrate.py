@@ -1,4 +1,4 @@
-"""`kev-mlx calibrate`: fit the temperature to labelled requests."""
+"""`kev-mlx calibrate`: fit probabilities to labelled rows."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,17 +7,22 @@ from typer import Option
 
 from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
 
+OneTemperature = Annotated[
+    bool, Option("--one-temperature", help="Never choose a local calibration, which upstream Kev cannot load.")
+]
+
 
 @with_groups
 def calibrate(
     data: DataFile,
     out: Annotated[Path | None, Option(metavar="DIR", help="Save a copy of the model that carries the fit.")] = None,
+    one_temperature: OneTemperature = False,
     json: Json = None,
     *,
     reading: Reading,
     asking: Asking,
 ) -> None:
-    """Fit the temperature, so that probabilities mean what they say. Use data that the model was not trained on.
+    """Make probabilities mean what they say. Use labelled rows that the model was not trained on.
 
     \b
     Example:
@@ -26,10 +31,12 @@ def calibrate(
     from kev_mlx.calibration.run import calibrate
     from kev_mlx.reports.calibration import print_calibration
 
-    fit = calibrate(data, out, save=json, **reading, **asking)
+    fit = calibrate(data, out, one_temperature=one_temperature, save=json, **reading, **asking)
     print_calibration(fit)
     if out:
-        print(f"Saved the model with this temperature as {out}.")
+        print(f"Saved the model with this calibration as {out}.")
+    elif fit.local:
+        print("To use it, save a copy with --out.")
     elif fit.safe and fit.about["settings"]["temperature"] is None:
         print("The server does not give its temperature, so this one is a factor: use p ** (1 / T), renormalised.")
     elif fit.safe:

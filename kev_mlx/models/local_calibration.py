@@ -53,6 +53,6 @@ def directions(rows: Floats, mean: Floats, spread: Floats) -> Floats:
     return unit
 
 
-def logistic(curve: Floats, skill: Floats) -> Floats:
+def logistic(curve: NDArray[np.floating], skill: Floats) -> Floats:
     factors: Floats = 1 / (1 + np.exp(-curve[0] - curve[1] * skill))
     return factors

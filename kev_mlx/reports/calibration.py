@@ -1,9 +1,14 @@
 """A calibration's before and after, for the terminal."""
 
-from kev_mlx.calibration.temperature import TOO_FEW_ERRORS, Calibration
+from kev_mlx.calibration.choosing import TOO_FEW_ERRORS, Calibration
 from kev_mlx.records.files import printable
 from kev_mlx.reports.findings import HEADLINE
 from kev_mlx.reports.table import figure, print_table
+
+LOCAL_CHOSEN = (
+    "Chose a local calibration: it is clearly better out of fold. The model will be sure only of questions like those "
+    "that it got right here. Upstream Kev cannot load such a model; for that, add --one-temperature."
+)
 
 
 def print_calibration(fit: Calibration) -> None:
@@ -13,12 +18,18 @@ def print_calibration(fit: Calibration) -> None:
         "raw\nT = 1": fit.raw,
         f"before\nT = {fit.shipped_temperature:.3f}": fit.before,
         f"after\nT = {fit.temperature:.3f}": fit.after,
-        "out of fold": fit.out_of_fold or {},
+        "out of fold\none T": fit.out_of_fold or {},
+        **({"out of fold\nlocal": fit.local_out_of_fold} if fit.local_out_of_fold else {}),
     }
     names = [name for name in HEADLINE if fit.before.get(name) is not None]
     print_table(("metric", *columns), ((name, *(figure(c.get(name)) for c in columns.values())) for name in names))
     if set_aside := fit.about["records_set_aside"]:
         print(f'Set aside: {set_aside:,} records with a variant other than "clean" or the source "unknowable".')
+    if fit.local:
+        print(LOCAL_CHOSEN)
+        return
+    if fit.local_out_of_fold:
+        print("Chose one temperature: a local calibration is not clearly better out of fold.")
     if fit.at_grid_end:
         print("That is the end of the range searched, 0.25 to 4. Check the labels, and add more of them.")
     if fit.out_of_fold is None:

@@ -1,7 +1,8 @@
 """A training run's before and after, for the terminal."""
 
-from kev_mlx.calibration.temperature import FEWEST_ERRORS
+from kev_mlx.calibration.choosing import FEWEST_ERRORS
 from kev_mlx.records.files import printable
+from kev_mlx.reports.calibration import LOCAL_CHOSEN
 from kev_mlx.reports.table import figure, print_table, span
 from kev_mlx.training.report import TrainingReport
 
@@ -22,6 +23,9 @@ def print_training(report: TrainingReport) -> None:
         print(printable(f"{change.data}, {change.questions:,} questions"))
         print_table(("", "before", "after", "change", "95% interval", ""), rows, left=(0, 5))
         print(f"{change.verdict}\n")
+    if report.calibration == "local":
+        print(LOCAL_CHOSEN)
+        return
     note = "fitted on the held-out records"
     if report.temperature != report.fitted_temperature:
         note = f"as before: under {FEWEST_ERRORS} wrong answers cannot justify {report.fitted_temperature:.2f}"

@@ -45,4 +45,7 @@ def adapter_weights(adapter: Adapter) -> list[tuple[str, mx.array]]:
 def trained_adapter(backbone: Backbone, dropout: float) -> Adapter:
     layers = {name: module for name, module in backbone.named_modules() if isinstance(module, LoRALinear)}
     pairs = {name: (np.array(layer.lora_a).T.copy(), np.array(layer.lora_b).T.copy()) for name, layer in layers.items()}
-    return Adapter(pairs, next(iter(layers.values())).scale, dropout)
+    kinds = {name.rpartition(".")[2] for name in layers}
+    left_out = (name for name in projections(backbone.geometry, "all") if name not in layers)
+    partial = any(name.rpartition(".")[2] in kinds for name in left_out)
+    return Adapter(pairs, next(iter(layers.values())).scale, dropout, partial)

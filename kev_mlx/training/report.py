@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from kev_mlx.evaluation.bootstrap import Difference, paired_differences
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
@@ -33,7 +34,8 @@ class Change:
 @dataclass(frozen=True)
 class TrainingReport:
     temperature: float
-    fitted_temperature: float  # lower than `temperature` if too few answers were wrong to trust it
+    fitted_temperature: float  # the best single one, which is not used if too few answers were wrong to trust it
+    calibration: Literal["temperature", "local"]
     changes: list[Change]  # the held-out records first
     losses: list[float]  # of each step
     tokens: int

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 from statistics import fmean
@@ -11,19 +12,20 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from kev_convert.console import progress, say
+from kev_convert.console import progress
 from kev_convert.files import require_vacant
 from kev_kernels.device import OUT_OF_MEMORY
-from kev_mlx.calibration.temperature import fit_temperature, is_safe
+from kev_mlx.calibration.answers import collect_answers
+from kev_mlx.calibration.choosing import choose_calibration
 from kev_mlx.clients.local import LocalModel
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.metrics import headline_only
-from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.dataset import read_labelled
 from kev_mlx.training.data import as_example, encode, hold_out, require_lengths, unseen
 from kev_mlx.training.memory import require_memory
+from kev_mlx.training.output import write_trained
 from kev_mlx.training.report import TrainingReport, measure_change
 from kev_mlx.training.resume import ResumeFile, TrainingState, identify, lock_output
 from kev_mlx.training.source import TrainingSource
@@ -43,15 +45,20 @@ def train(
     check: Sequence[Data] = (),
     resume: bool = False,
     checkpointing: bool | None = None,
+    one_temperature: bool = False,
+    date_facts: bool | None = None,
     **settings: Any,
 ) -> TrainingReport:
     """Train on labelled rows and write a release folder. The other keywords are those of `Recipe` and `ReadOptions`."""
     require_vacant(out := Path(out))
+    if dev is not None and "holdout" in settings:
+        raise KevError("Give --dev or --holdout, not both.")
     reading = {name: settings.pop(name) for name in ReadOptions.__optional_keys__ & settings.keys()}
-    source = TrainingSource(init_from, base)
+    source = TrainingSource(init_from, base, date_facts)
     recipe, encoder = source.recipe(settings), source.encoder
 
-    datasets = [read_labelled(rows, **reading) for rows in (data, dev, *check) if rows is not None]
+    checks = [check] if isinstance(check, str | Path) else check
+    datasets = [read_labelled(rows, **reading) for rows in (data, dev, *checks) if rows is not None]
     for dataset in datasets:
         require_lengths(dataset, encoder, recipe.max_state)
     records, eval_sets = datasets[0].records, []
@@ -61,45 +68,43 @@ def train(
     eval_sets += [(dataset.name, headline_only(unseen(dataset, records))) for dataset in datasets[1:]]
     prompts = (encode(record, encoder) for record in records)
     require_memory(source.geometry, recipe, nlargest(recipe.batch, prompts, lambda prompt: prompt.tokens))
+    inputs = [
+        *(dataset.path for dataset in datasets if dataset.path),
+        *(source.parent.files() if source.parent else ()),
+    ]
 
-    with lock_output(out, resume) as file:
+    with lock_output(out, resume, inputs) as file:
         network = source.network(recipe)
         initial = network.trainable_parameters()
         trainer = Trainer(network, encoder, [as_example(record) for record in records], recipe, checkpointing)
-        title = (
-            f"Training on {len(records):,} records in {trainer.steps:,} steps; {len(eval_sets[0][1]):,} are held out."
-        )
-        history = _take_steps(trainer, file, identify(trainer, source.base), title)
+        state = file.open(identify(trainer, source))
+        title = f"Training on {len(records):,} records in {trainer.steps:,} steps"
+        history = _take_steps(trainer, state, file, f"{title}; {len(eval_sets[0][1]):,} are held out.")
 
         final = network.trainable_parameters()
-        if not recipe.lora:  # judge the weights as they will be stored
+        if not recipe.lora:  # evaluate the weights as they will be stored
             final["backbone"] = tree_map(lambda x: x.astype(mx.bfloat16).astype(x.dtype), final["backbone"])
+        network.update(initial)
+        with source.serve(network, recipe, source.calibration) as kev:
+            before = [answer_records(LocalModel(kev), *found, "Before training, answering") for found in eval_sets]
+        network.update(final)
+        with source.serve(network, recipe) as kev:
+            after = [collect_answers(LocalModel(kev), *found, "After training, answering") for found in eval_sets]
 
-        def answers(parameters: dict[str, Any], activity: str) -> list[list[ScoredQuestion]]:
-            network.update(parameters)
-            with source.serve(network, recipe) as kev:
-                return [answer_records(LocalModel(kev), name, found, activity) for name, found in eval_sets]
-
-        before, after = answers(initial, "Before training, answering"), answers(final, "After training, answering")
-        fitted = fit_temperature(after[0])
-        temperature = fitted if is_safe(after[0], fitted, source.temperature) else source.temperature
-        changes = [
-            measure_change(name, old, [question.at(temperature) for question in new])
-            for (name, _), old, new in zip(eval_sets, before, after, strict=True)
-        ]
+        fit = choose_calibration(after[0], one_temperature)
+        calibrated = [fit.held_out or fit.apply(after[0]), *map(fit.apply, after[1:])]
+        changes = [measure_change(name, *pair) for (name, _), *pair in zip(eval_sets, before, calibrated, strict=True)]
         losses, tokens = [step.loss for step in history], sum(step.tokens for step in history)
-        report = TrainingReport(temperature, fitted, changes, losses, tokens)
-        fit = {"data": Path(eval_sets[0][0]).name, "questions": len(after[0]), "fitted": fitted}
-        source.write(out, network, recipe, temperature, {"temperature_fit": fit}, asdict(report))
+        report = TrainingReport(fit.stored[0], fit.temperature, fit.method, changes, losses, tokens)
+        fit = replace(fit, about={"data": datasets[dev is not None].name})
+        write_trained(out, source, trainer, fit, report, inputs)
     return report
 
 
-def _take_steps(trainer: Trainer, file: ResumeFile, identity: dict[str, Any], title: str) -> list[Step]:
+def _take_steps(trainer: Trainer, last: TrainingState, file: ResumeFile, title: str) -> list[Step]:
     """A step may be cut off halfway, so what is saved is always the last whole one."""
-    last = TrainingState({}, [])
-    if file.path.exists():
-        last = file.load(identity)
-        trainer.restore(last.state)
+    if last.history:
+        trainer.restore(last.tensors)
     started = saved_at = time.monotonic()
     tokens = 0
     try:
@@ -107,23 +112,18 @@ def _take_steps(trainer: Trainer, file: ResumeFile, identity: dict[str, Any], ti
             for number in range(len(last.history), trainer.steps):
                 history = [*last.history, trainer.step(number)]
                 last, tokens = TrainingState(trainer.state(), history), tokens + history[-1].tokens
-                loss, speed = (
-                    fmean(step.loss for step in history[-SMOOTHED_STEPS:]),
-                    tokens / (time.monotonic() - started),
-                )
-                advance(note=f"step {number + 1:,}/{trainer.steps:,}  loss {loss:.3f}  {speed:,.0f} tokens/s")
-                if time.monotonic() - saved_at >= SAVE_SECONDS:
-                    file.save(last, identity)
+                loss, now = fmean(step.loss for step in history[-SMOOTHED_STEPS:]), time.monotonic()
+                speed = f"{tokens / (now - started):,.0f} tokens/s"
+                advance(note=f"step {number + 1:,}/{trainer.steps:,}  loss {loss:.3f}  {speed}")
+                if now - saved_at >= SAVE_SECONDS:
+                    file.save(last)
                     saved_at = time.monotonic()
-    except KeyboardInterrupt:
-        if last.history:
-            say(f"Stopping after step {len(last.history):,}. Repeat the command with --resume to continue.")
+    except BaseException as error:
+        file.save(last)
+        if isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY):
+            advice = "Close other programs" + (", add --resume," if file.steps else "")
+            raise KevError(f"Memory ran out. {advice} and try --checkpointing; or start again with --bits 8.") from None
         raise
-    except RuntimeError as error:
-        if any(words in str(error) for words in OUT_OF_MEMORY):
-            raise KevError("Memory ran out. Close other programs, and try --checkpointing or --bits 8.") from None
-        raise
-    finally:
-        if last.history:
-            file.save(last, identity)
+    with suppress(OSError):  # the checkpoint is smaller, and may still fit on the disk
+        file.save(last)
     return last.history

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kev_convert
-from kev_convert import ArrayWeights, CheckpointError, save_with_temperature, write_release
+from kev_convert import ArrayWeights, CheckpointError, save_calibrated, write_release
 from kev_convert.digests import sha256
 from tests.convert.support import Copy, same_tensors
 from tests.support.golden import CHECKPOINTS
@@ -55,7 +55,7 @@ def test_transformers_and_peft_read_a_written_release_as_we_do(name, tmp_path):
 @pytest.mark.parametrize("name", ["qwen35-lora", "qwen35-full"])
 def test_a_recalibrated_release_stays_a_release_and_keeps_its_notes(name, tmp_path):
     original = Copy.of(name, tmp_path)
-    save_with_temperature(str(original.folder), tmp_path / "out", 1.5, FIT, base=original.base)
+    save_calibrated(str(original.folder), tmp_path / "out", 1.5, FIT, base=original.base)
     copy = Copy(tmp_path / "out", original.base)
     assert copy.open().head.notes == original.open().head.notes | {"temperature_fit": FIT}
     assert (copy.resolve().manifest.temperature, copy.resolve().manifest.temperature_fit) == (1.5, FIT)
@@ -67,7 +67,7 @@ def test_a_recalibrated_release_stays_a_release_and_keeps_its_notes(name, tmp_pa
 def test_a_temperature_fitted_on_quantized_weights_is_saved_with_them(named, lora, tmp_path):
     quantized = lora.convert(tmp_path / "quantized", bits=4)
     options = {"base": lora.base, "dtype": "float32", "bits": 4} if named == "release" else {}
-    save_with_temperature(str((lora if options else quantized).folder), tmp_path / "out", 1.5, FIT, **options)
+    save_calibrated(str((lora if options else quantized).folder), tmp_path / "out", 1.5, FIT, **options)
     copy = kev_convert.resolve(str(tmp_path / "out"))
     assert (copy.manifest.temperature, copy.manifest.temperature_fit) == (1.5, FIT)
     assert same_tensors(copy, quantized)

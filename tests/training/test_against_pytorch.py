@@ -1,12 +1,15 @@
 """PyTorch, transformers and peft as the independent reference: one row per question, as upstream trains."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
 import kev_mlx
+from kev_convert import open_checkpoint
+from kev_convert.formats.adapter import write_adapter
 from kev_mlx.training.recipe import one_cycle
 from kev_mlx.training.run import train
 from tests.support import golden
@@ -104,3 +107,12 @@ def test_pytorch_loads_the_output_and_gives_the_same_probabilities(name, tmp_pat
     text = json.dumps(request) + "<|fim_suffix|> é"
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     assert tokenizer(text, add_special_tokens=False).input_ids == kev.encoder.tokenize(text)
+
+
+def test_peft_adapts_only_the_layers_of_a_partial_adapter(tmp_path):
+    base = golden.base_folder("qwen2-lora")
+    whole = open_checkpoint(str(golden.checkpoint_folder("qwen2-lora")), base=base).adapter
+    first = {name: pair for name, pair in whole.pairs.items() if name.startswith("layers.0.")}
+    write_adapter(tmp_path, replace(whole, pairs=first, partial=True), "base")
+    model = peft.PeftModel.from_pretrained(transformers.AutoModel.from_pretrained(base), tmp_path)
+    assert sum("lora_A" in name for name, _ in model.named_parameters()) == len(first) < len(whole.pairs)

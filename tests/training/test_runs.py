@@ -8,8 +8,10 @@ from typer.testing import CliRunner
 
 import kev_mlx
 from kev_convert import CheckpointError, open_checkpoint
-from kev_mlx.calibration.temperature import fit_temperature, is_safe
+from kev_mlx.calibration.answers import Answers
+from kev_mlx.calibration.choosing import choose_calibration
 from kev_mlx.cli import app
+from kev_mlx.cli.upstream import translate
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.bootstrap import Difference
 from kev_mlx.evaluation.metrics import metrics
@@ -73,7 +75,7 @@ def test_init_from_inherits_and_records_its_parent(data, tmp_path):
     expected = golden.MANIFEST["qwen3-lora"]
     assert (head.base, head.base_revision, head.lora) == (expected["base"], expected["base_revision"], 16)
     assert len(head.notes["init_source"]["weights_sha256"]) == 64
-    settings = json.loads((tmp_path / "out" / "training_config.json").read_text())
+    settings = json.loads((tmp_path / "out" / "training_config.json").read_text())["args"]
     assert (settings["lr"], settings["epochs"], settings["bits"]) == (2e-5, 2, 8)
     assert TrainingSource(None, str(golden.base_folder("qwen3-lora"))).recipe({}).lr == 2e-4
 
@@ -193,7 +195,9 @@ def test_a_few_right_answers_do_not_make_the_model_certain():
             },
         )
     ]
-    assert fit_temperature(rows) == 0.25 and not is_safe(rows, 0.25, previous=2.4)
+    rows = [row.at(2.4) for row in rows]
+    fit = choose_calibration(Answers(rows, rows, []))
+    assert (fit.stored[0], fit.temperature) == (2.4, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -213,4 +217,4 @@ def test_the_verdict_is_plain(accuracy, loss, verdict):
 def test_every_setting_has_a_flag_in_both_spellings():
     options = {option.name: option.opts for option in get_command(app).commands["train"].params}
     assert set(Recipe.model_fields) <= set(options)
-    assert options["init_from"] == ["--init-from", "--init_from"]
+    assert all(translate([f"--{name}"]) == options[name][:1] for name in ("init_from", *Recipe.model_fields))

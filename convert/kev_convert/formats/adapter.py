@@ -34,6 +34,7 @@ class Adapter:
     pairs: dict[str, tuple[Array, Array]]  # "layers.0.mlp.up_proj" -> A [rank, in], B [out, rank], in fp32
     scale: float  # the update is scale · B·A
     dropout: float = 0.05
+    partial: bool = False  # some layers lack a kind of projection's update that others have
 
     @property
     def rank(self) -> int:
@@ -94,7 +95,9 @@ def write_adapter(folder: Path, adapter: Adapter, base: str) -> None:
         "lora_dropout": adapter.dropout,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted({module.rpartition(".")[2] for module in adapter.pairs}),
+        "target_modules": sorted(
+            {module if adapter.partial else module.rpartition(".")[2] for module in adapter.pairs}
+        ),
     }
     write_json(folder / ADAPTER_CONFIG, config)
     tensors = {

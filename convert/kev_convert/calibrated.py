@@ -1,6 +1,7 @@
-"""A copy of a model at another temperature."""
+"""A copy of a model with another calibration."""
 
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,31 @@ from kev_convert.errors import CheckpointError
 from kev_convert.files import new_folder, require_vacant
 from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from kev_convert.formats.config import CONFIG
-from kev_convert.formats.head import HEAD, checked_temperature, write_head
+from kev_convert.formats.head import HEAD, Head, checked_temperature, pointer_tensors, write_head
 from kev_convert.formats.manifest import MANIFEST
 from kev_convert.formats.reading import require
-from kev_convert.formats.tensors import INDEX
+from kev_convert.formats.tensors import INDEX, Array
 from kev_convert.formats.tokenizer import TOKENIZER, TOKENIZER_CONFIG
 from kev_convert.resolving import cache_key, find_converted, resolve
 from kev_convert.store.cache import PUBLISHED
 from kev_convert.store.origin import HubId, Origin, open_origin
 
 
-def save_with_temperature(
+def save_calibrated(
     model: str,
     out: Path,
     temperature: float,
     fit: dict[str, Any],
     *,
+    local: Mapping[str, Array] | None = None,
+    sources: Sequence[Path] = (),
     base: Path | None = None,
     dtype: str | None = None,
     bits: int | None = None,
 ) -> None:
-    """Copy a model in its own form: a release stays a release, which upstream Kev and `train` can open.
+    """Copy a model in its own form: a release stays a release, which `train` can open.
 
+    `local` is a local calibration's tensors, which replace any that the model has, and `sources` their data's files.
     `base`, `dtype` and `bits` are those it was loaded with. Weights that differ from the release's by more than
     their type (quantized, or with a scaled adapter) are copied as converted, since the fit belongs to them.
     """
@@ -44,12 +48,15 @@ def save_with_temperature(
     if not (bits or key.lora_scale != 1 or key.entry(PUBLISHED).exists()):
         origin = _reachable(key.location, find_converted(model, base=base, dtype=dtype))
         if origin and MANIFEST not in origin.names():
-            _copy_release(origin, out, temperature, fit)
+            head = read_release_head(origin)
+            tensors, notes = {**pointer_tensors(head.tensors), **(local or {})}, head.notes | {"temperature_fit": fit}
+            _copy_release(origin, out, replace(head, tensors=tensors, temperature=temperature, notes=notes), sources)
             return
     converted = resolve(model, base=base, dtype=dtype, bits=bits)
     manifest = replace(converted.manifest, temperature=temperature, temperature_fit=fit, check=None)
-    with new_folder(out, converted.files()) as folder:
-        write_converted(folder, model, replace(converted, manifest=manifest), manifest.precision)
+    tensors = {**pointer_tensors(converted.head_tensors), **(local or {})}
+    with new_folder(out, [*converted.files(), *sources]) as folder:
+        write_converted(folder, model, replace(converted, manifest=manifest, head_tensors=tensors), manifest.precision)
 
 
 def _reachable(location: Path | HubId, converted: Converted | None) -> Origin | None:
@@ -62,12 +69,11 @@ def _reachable(location: Path | HubId, converted: Converted | None) -> Origin | 
         return None
 
 
-def _copy_release(origin: Origin, out: Path, temperature: float, fit: dict[str, Any]) -> None:
-    head = read_release_head(origin)
+def _copy_release(origin: Origin, out: Path, head: Head, sources: Sequence[Path]) -> None:
     names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if ADAPTER_CONFIG in origin.names() else [CONFIG, *shard_names(origin)]
     names += origin.names() & {TOKENIZER, TOKENIZER_CONFIG, INDEX, "training_config.json", "training_metrics.json"}
-    with new_folder(out, [origin.folder, origin.folder / HEAD]) as folder:
+    with new_folder(out, [origin.folder, origin.folder / HEAD, *sources]) as folder:
         for name in names:
             shutil.copyfile(require(origin.fetch(name) / name), folder / name)
-        write_head(folder / HEAD, replace(head, temperature=temperature, notes=head.notes | {"temperature_fit": fit}))
+        write_head(folder / HEAD, head)
         origin.require_unchanged()
