@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from kev_mlx.loading import load
     from kev_mlx.protocol.request import Choice, Noul, Request, Score
     from kev_mlx.protocol.response import ChoiceAnswer, NoulAnswer, PermuteResponse, Response, ScoreAnswer
+    from kev_mlx.reports.errors import ErrorSheet
+    from kev_mlx.reports.html import HtmlReport
     from kev_mlx.settings import Settings
     from kev_mlx.training.report import TrainingReport
     from kev_mlx.training.run import train
@@ -35,7 +37,9 @@ __all__ = [
     "Choice",
     "ChoiceAnswer",
     "Comparison",
+    "ErrorSheet",
     "Evaluation",
+    "HtmlReport",
     "Kev",
     "KevError",
     "ModelError",
@@ -68,6 +72,8 @@ _MODULES = {
     "loading": ["load"],
     "protocol.request": ["Choice", "Noul", "Request", "Score"],
     "protocol.response": ["ChoiceAnswer", "NoulAnswer", "PermuteResponse", "Response", "ScoreAnswer"],
+    "reports.errors": ["ErrorSheet"],
+    "reports.html": ["HtmlReport"],
     "settings": ["Settings"],
     "training.run": ["train"],
 }

@@ -59,7 +59,7 @@ def compare(
     from kev_mlx.records.dataset import read_records
     from kev_mlx.reports.comparison import print_comparison
 
-    out = ResultFile(json, COMPARISON, files) if json else None
+    out = ResultFile(json, COMPARISON, [*files, *(questions or [])]) if json else None
     data: Data | None = None
     if rows_file := next(
         (path for path in files if not is_run(path) and (path.exists() or path.suffix != ".json")), None

@@ -46,7 +46,7 @@ def evaluate(
     outputs = [path.resolve() for path in (json, report, errors) if path]
     if len(set(outputs)) < len(outputs):
         raise KevError("--json, --report and --errors would overwrite each other. Name a different file for each.")
-    pages = [kind(path, [data]) for kind, path in ((HtmlReport, report), (ErrorSheet, errors)) if path]
+    pages = [kind(path) for kind, path in ((HtmlReport, report), (ErrorSheet, errors)) if path]
     evaluation = evaluate(
         data,
         error_budget=error_budget,

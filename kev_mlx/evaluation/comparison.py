@@ -12,7 +12,7 @@ from kev_mlx.evaluation.agreement import Agreement, Disagreement, agreement, lar
 from kev_mlx.evaluation.bootstrap import FEWEST_GROUPS, Difference, differences, paired_differences
 from kev_mlx.evaluation.metrics import accuracy_by_question, uniform_metrics
 from kev_mlx.evaluation.pairing import is_reworded, paired
-from kev_mlx.evaluation.questions import OptionResult, option_results
+from kev_mlx.evaluation.questions import OptionResult, common_type, option_results
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.records.record import Record
 
@@ -117,7 +117,7 @@ def _questions(scored: Sequence[ScoredQuestion]) -> list[tuple[str, list[int]]]:
 def _change(pairs: Sequence[tuple[ScoredQuestion, ScoredQuestion]], accuracy: Difference) -> QuestionChange:
     before, after = (option_results(side) for side in zip(*pairs, strict=True))
     return QuestionChange(
-        type=pairs[0][0].type,
+        type=common_type([a for a, _ in pairs]),
         labelled=len(pairs),
         right_before=sum(a.correct for a, _ in pairs),
         fixed=sum(b.correct > a.correct for a, b in pairs),

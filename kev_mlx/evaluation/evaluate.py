@@ -39,12 +39,12 @@ def evaluate(
     """
     if error_budget is not None and not 0 < error_budget < 1:
         raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")
-    sources = [Path(data)] if isinstance(data, str | Path) else []
+    sources = [Path(given) for given in (data, options.get("questions")) if isinstance(given, str | Path)]
     out = ResultFile(Path(save), SAVED_RUN, sources) if save else None
     lock = dataset = None
     if is_run(data):
-        if given := [name for name, value in {**options, "locked": locked}.items() if value]:
-            raise KevError(f"{data} is a saved run, which is not answered again. Leave out: {', '.join(given)}.")
+        if extra := [name for name, value in {**options, "locked": locked}.items() if value]:
+            raise KevError(f"{data} is a saved run, which is not answered again. Leave out: {', '.join(extra)}.")
         run = read_run(sources[0])
     else:
         reading, asking = split_options(options)
@@ -72,7 +72,7 @@ def evaluate(
             )
     run.error_budget = error_budget or run.error_budget
     run.groups = {name: list(members) for name, members in (groups or run.groups).items()}
-    evaluation = summarize(run, dataset)
+    evaluation = summarize(run, dataset, sources)
     with lock.spend() if lock and locked else nullcontext():
         if out:
             out.write(evaluation.to_json())

@@ -43,7 +43,10 @@ def _require_same_content(reference: Scored, candidate: Scored, content: Content
     for side, run, other in (("reference", reference, candidate), ("candidate", candidate, reference)):
         if surplus := Counter(map(content, run)) - Counter(map(content, other)):
             first = next(one for one in run if content(one) in surplus)
-            raise _refusal(first, f"is one of {surplus.total():,} questions that only the {side} asks")
+            reason = f"is one of {surplus.total():,} questions that only the {side} asks"
+            if not all(one.state_digest for one in (*run, *other)):
+                reason += ", or words so. A run saved by version 0.1.0 pairs only with its own wording"
+            raise _refusal(first, reason)
 
 
 def _refusal(one: ScoredQuestion, reason: str) -> KevError:

@@ -43,7 +43,7 @@ def question_result(scored: Sequence[ScoredQuestion], unlabelled: int, error_bud
     for (label, answer), count in Counter((str(one.label_key), one.answer_key) for one in scored).items():
         confusion.setdefault(label, {})[answer] = count
     return QuestionResult(
-        type=scored[0].type,
+        type=common_type(scored),
         labelled=len(scored),
         unlabelled=unlabelled,
         right=right,
@@ -55,6 +55,11 @@ def question_result(scored: Sequence[ScoredQuestion], unlabelled: int, error_bud
         confusion=confusion,
         recommendation=recommend(scored, error_budget),
     )
+
+
+def common_type(scored: Sequence[ScoredQuestion]) -> str:
+    """Rows that are whole requests can ask different things under one id."""
+    return scored[0].type if all(one.type == scored[0].type for one in scored) else "mixed"
 
 
 def option_results(scored: Sequence[ScoredQuestion]) -> dict[str, OptionResult]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
@@ -43,6 +44,7 @@ class Evaluation:
     set_aside: dict[str, dict[str, Any]]  # questions outside the other figures, by variant or source
     recommendation: Recommendation  # for all questions pooled, which promises nothing about any one of them
     dataset: Dataset | None  # None for a saved run, which holds no states
+    sources: Sequence[Path] = ()  # the files read; what is written from it is no more readable than they are
 
     @cached_property
     def records(self) -> dict[int, Record]:
@@ -70,7 +72,7 @@ class Evaluation:
         return to_json(figures, indent=2) + b"\n"
 
 
-def summarize(run: Run, dataset: Dataset | None = None) -> Evaluation:
+def summarize(run: Run, dataset: Dataset | None = None, sources: Sequence[Path] = ()) -> Evaluation:
     counted = headline_only(run.rows)
     by_question = {
         name: question_result([counted[index] for index in at], run.unlabelled.get(name, 0), run.error_budget)
@@ -82,7 +84,9 @@ def summarize(run: Run, dataset: Dataset | None = None) -> Evaluation:
         for name, at in indices_by(rest, lambda one: one.source if one.variant == "clean" else one.variant).items()
     }
     whole, slices = measure(counted, run.groups)
-    return Evaluation(run, by_question, whole, slices, set_aside, recommend(counted, run.error_budget), dataset)
+    return Evaluation(
+        run, by_question, whole, slices, set_aside, recommend(counted, run.error_budget), dataset, sources
+    )
 
 
 def measure(

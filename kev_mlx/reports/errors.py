@@ -1,6 +1,6 @@
 """All of an evaluation's wrong answers as a sheet, surest first."""
 
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ COLUMNS = ("line", "id", "question", "label", "answer", "probability", "label_pr
 
 
 class ErrorSheet:
-    """Make it before the work, so that a wrong path is refused at once. `sources` are the files that it quotes."""
+    """Make it before the work, so that a wrong path is refused at once."""
 
-    def __init__(self, path: str | Path, sources: Sequence[Path] = ()) -> None:
-        self._file = SheetFile(Path(path), "a sheet of wrong answers", COLUMNS, sources)
+    def __init__(self, path: str | Path) -> None:
+        self._open = partial(SheetFile, Path(path), "a sheet of wrong answers", COLUMNS)
+        self._open()
 
     def write(self, evaluation: Evaluation) -> None:
         run, dataset = evaluation.run, evaluation.dataset
@@ -33,4 +34,6 @@ class ErrorSheet:
             return [one.line, own_id(one.id), one.question, *options, *probabilities, *texts]
 
         header = [*COLUMNS, *distinct_names(read, COLUMNS)]
-        self._file.write(header, map(row, evaluation.errors), dataset.delimiter if dataset else None)
+        self._open(evaluation.sources).write(
+            header, map(row, evaluation.errors), dataset.delimiter if dataset else None
+        )

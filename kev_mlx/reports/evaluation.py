@@ -21,7 +21,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
     for name, result in findings.main_questions(evaluation).items():
         print()
         print_text(f"{excerpt(name, 60)}: {findings.accuracy_sentence(result)}")
-        _print_options(run, name, result)
+        if findings.shares_options(run, name, result):
+            _print_options(run, name, result)
         print_text(findings.threshold_sentence(result.recommendation))
         _print_thresholds(result)
     _print_metrics(evaluation)

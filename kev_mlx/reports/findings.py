@@ -10,7 +10,7 @@ from kev_mlx.evaluation.summary import Evaluation, Slice
 from kev_mlx.evaluation.threshold import Recommendation, fewest_labels
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records.files import excerpt
-from kev_mlx.reports.table import span
+from kev_mlx.reports.table import MAX_ROWS, span
 
 MAX_QUESTIONS = 12  # shown in detail
 MAX_SOURCES = 5  # named in a sentence
@@ -51,7 +51,12 @@ def title(run: Run) -> str:
 def option_name(kind: str, key: str, wording: RenderedQuestion | None = None) -> str:
     if kind == "score":
         return (wording and wording.options[int(key)]) or f"level {key}"
-    return key if kind == "choice" else "yes" if key == "true" else "no"
+    return {"true": "yes", "false": "no"}[key] if kind == "noul" else key
+
+
+def shares_options(run: Run, question: str, result: QuestionResult) -> bool:
+    """False where rows have options of their own, as in a quiz, so that figures for each option say nothing."""
+    return question in run.wordings or len(result.options) <= MAX_ROWS
 
 
 def main_metrics(evaluation: Evaluation) -> dict[str, Estimate]:

@@ -1,6 +1,7 @@
 """An evaluation as one page, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,13 +41,13 @@ class CoverageChart(NamedTuple):
 
 
 class HtmlReport:
-    """Make it before the work, so that a wrong path is refused at once. `sources` are the files that it quotes."""
+    """Make it before the work, so that a wrong path is refused at once."""
 
-    def __init__(self, path: str | Path, sources: Sequence[Path] = ()) -> None:
-        self._file = ResultFile(Path(path), REPORT, sources)
+    def __init__(self, path: str | Path) -> None:
+        self._file = ResultFile(Path(path), REPORT)
 
     def write(self, evaluation: Evaluation) -> None:
-        self._file.write(_page(evaluation))
+        replace(self._file, sources=evaluation.sources).write(_page(evaluation))
 
 
 def _page(evaluation: Evaluation) -> str:

@@ -10,6 +10,7 @@ from rich.text import Text
 from kev_mlx.records.files import printable
 
 MAX_ROWS = 30
+MAX_NAME_WIDTH = 24  # a first column of names up to this long is never wrapped
 PIPED_WIDTH = 160
 
 
@@ -17,7 +18,8 @@ def format_table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: S
     """Cells are text, never markup or escape sequences. Columns are right-aligned, except those in `left`."""
     table, console, rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0)), Console(), list(rows)
     for index, heading in enumerate(headings):
-        table.add_column(_cell(heading), justify="left" if index in left else "right", overflow="fold")
+        is_name = index == 0 and all(len(row[0]) <= MAX_NAME_WIDTH for row in rows)
+        table.add_column(_cell(heading), justify="left" if index in left else "right", overflow="fold", no_wrap=is_name)
     for row in rows[:MAX_ROWS]:
         table.add_row(*map(_cell, row))
     if not console.is_terminal:

@@ -14,7 +14,7 @@ import kev_mlx
 from kev_mlx.evaluation.questions import question_result
 from kev_mlx.evaluation.saved import read_thresholds
 from kev_mlx.records.writing import encode_workbook
-from tests.evaluation.material import EXAMPLES, random_rows, read_lines, results, write_lines
+from tests.evaluation.material import EXAMPLES, labelled, random_rows, read_lines, results, write_lines
 
 EXPORT, ROUTING, DRAFT = (EXAMPLES / name for name in ("export.csv", "routing.json", "routing-draft.json"))
 TEAM = {"team": {"type": "choice", "criteria": {"billing": None, "shipping": None}}}
@@ -102,6 +102,21 @@ def test_each_question_has_its_own_threshold(run, server):
     found = kev_mlx.evaluate(rows, url=server.url, error_budget=0.2)
     assert found.recommendation.threshold == 0.99
     assert [result.threshold for result in found.by_question.values()] == [None] + [0.99] * 9
+
+
+def test_rows_may_ask_different_things_under_one_id(run, server):
+    questions = [{"type": "noul", "label": True}, {"type": "choice", "criteria": {"red": None}, "label": "red"}]
+    write_lines(Path("data.jsonl"), [{"state": "", "questions": {"q": question}} for question in questions])
+    printed = run("eval", "data.jsonl", "--url", server.url, "--report", "report.html").out
+    assert {"true", "false", "red"} <= {line.split()[0] for line in printed.splitlines() if line}
+
+
+def test_the_library_writes_nothing_more_readable_than_its_input(run, server):
+    write_lines(Path("private.jsonl"), [labelled()]).chmod(0o600)
+    evaluation = kev_mlx.evaluate("private.jsonl", url=server.url)
+    kev_mlx.HtmlReport("report.html").write(evaluation)
+    kev_mlx.ErrorSheet("wrong.xlsx").write(evaluation)
+    assert {stat.S_IMODE(Path(name).stat().st_mode) for name in ("report.html", "wrong.xlsx")} == {0o600}
 
 
 def test_a_saved_run_is_measured_again_without_a_model(run, saved, evaluation, monkeypatch):
