@@ -2,17 +2,14 @@
 
 import asyncio
 import json
-import time
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
-
-import httpx2
 
 from kev_mlx.clients import DEFAULT_CONCURRENCY, KEY_VARIABLE
 from kev_mlx.clients.client import Client, Reply, probabilities_in
+from kev_mlx.clients.connection import REFUSED, ROUTE, Connection
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import render, render_questions
 from kev_mlx.protocol.request import Request
@@ -20,13 +17,6 @@ from kev_mlx.records.files import excerpt
 from kev_mlx.records.record import digest
 
 DEFAULT_MODEL = "jev-latest"  # the SDKs' default, which every server must accept
-ROUTE = "/v1/systemone"
-TIMEOUT = httpx2.Timeout(600, connect=10)  # a long state takes minutes
-ATTEMPTS = 4
-ATTEMPTS_WHEN_BUSY = 20
-FIRST_WAIT, LONGEST_WAIT = 0.5, 300
-BUSY = (429, 503, 529)
-REFUSED = (400, 413, 422)  # the request's own fault
 READ_AHEAD = 4  # requests for each connection, so that one slow reply does not idle the others
 IDENTIFYING = ("run", "description", "release_date", "dtype", "bits", "temperature", "orders", "truncate_states")
 TRIVIAL = Request.parse({"state": "Hello.", "questions": {"greeting": {"type": "noul", "instructions": "A greeting?"}}})
@@ -36,19 +26,11 @@ class Server(Client):
     def __init__(
         self, url: str, *, key: str | None = None, model: str | None = None, concurrency: int | None = None
     ) -> None:
-        root, key = _root(url), (key or "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise KevError("The API key holds a character that cannot be sent in a header.")
         self._model, self._concurrency = model, concurrency or DEFAULT_CONCURRENCY
+        self._connection = Connection(url, key, self._concurrency)
+        self._url, self._send = self._connection.url, self._connection.send
         # Tasks, because a thread that waits for a slow reply could not be stopped by Ctrl-C.
         self._runner = asyncio.Runner()
-        self._client = httpx2.AsyncClient(
-            base_url=root,
-            headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
-            timeout=TIMEOUT,
-            limits=httpx2.Limits(max_connections=self._concurrency, max_keepalive_connections=self._concurrency),
-        )
-        self._url = str(root.copy_with(username=None, password=None)).rstrip("/")
         self._seen: dict[str, str] = {}  # the fingerprint that has answered to each name
         try:
             self._cards = self._runner.run(self._read_cards())
@@ -69,7 +51,7 @@ class Server(Client):
             self._seen[asked] = self.fingerprint
 
     def close(self) -> None:
-        self._runner.run(self._client.aclose())
+        self._runner.run(self._connection.aclose())
         self._runner.close()
 
     def fingerprint_for(self, request: Request) -> str:
@@ -157,45 +139,6 @@ class Server(Client):
             self.name = f"{excerpt(decoded['model'], 200)} at {self._url}"
         return Reply(decoded)
 
-    async def _send(self, method: str, path: str, body: bytes | None) -> httpx2.Response:
-        """The first response that is not worth another try, or the last."""
-        attempt = 0
-        while True:
-            wait, attempt = min(30.0, FIRST_WAIT * 2**attempt), attempt + 1
-            try:
-                response = await self._client.request(method, path, content=body)
-            except httpx2.RequestError as error:
-                if attempt >= ATTEMPTS:
-                    raise KevError(f"No answer from {self._url}: {str(error) or type(error).__name__}") from None
-                await asyncio.sleep(wait)
-                continue
-            status, asked = response.status_code, _asked_wait(response.headers)
-            passing = status in (408, *BUSY) or (status >= 500 and status != 501)
-            limit = ATTEMPTS_WHEN_BUSY if status in BUSY and asked is not None else ATTEMPTS
-            wait = wait if asked is None else asked
-            if not passing or attempt >= limit or wait > LONGEST_WAIT:
-                return response
-            await asyncio.sleep(wait)
-
 
 def _fields(card: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: card.get(name) for name in names}
-
-
-def _root(url: str) -> httpx2.URL:
-    with suppress(httpx2.InvalidURL):
-        root = httpx2.URL(url.strip().rstrip("/").removesuffix(ROUTE).removesuffix("/v1"))
-        if root.scheme in ("http", "https") and root.host and not root.query:
-            return root
-    raise KevError("--url must be a server's address, such as http://127.0.0.1:8009.")
-
-
-def _asked_wait(headers: httpx2.Headers) -> float | None:
-    """In seconds. Retry-After may be a number or a date."""
-    with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after-ms"]) / 1000)
-    with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after"]))
-    with suppress(KeyError, ValueError):
-        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return None

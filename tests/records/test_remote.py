@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 
 from kev_mlx.clients.client import Reply
-from kev_mlx.clients.remote import ATTEMPTS, READ_AHEAD, Server
+from kev_mlx.clients.connection import ATTEMPTS
+from kev_mlx.clients.remote import READ_AHEAD, Server
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.request import Request
 from tests.evaluation.material import labelled, respond
