@@ -43,7 +43,7 @@ class PassResult:
         The first token is left out: it is the same in every state, and its huge values would swamp the others.
         """
         length = node.length if isinstance(node, Prefix) else int(self._tree.positions[self._tree.rows[node][-1]]) + 1
-        return {depth: total / max(1, length - 1) for depth, total in self._sums_through(node).items()}
+        return {depth: total / np.float32(max(1, length - 1)) for depth, total in self._sums_through(node).items()}
 
     def snapshots(self) -> dict[Segment, Prefix]:
         """A prefix for each kept segment, evaluated and checked. Raises `OverflowError` or `MemoryError`."""
@@ -51,7 +51,7 @@ class PassResult:
             prefixes = kept_prefixes(self._tree, self._states, self._depth, self._sums_through)
             new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
             # A value that is not finite spoils its row in every later layer, so the last layer's state shows them all.
-            finite = [_all_finite(array) for array in self._states[-1] or ()] if prefixes else []
+            finite = [_all_finite(array) for state in self._states[-1:] if prefixes for array in state or ()]
             mx.eval(new, finite)
         if not all(finite):
             raise OverflowError
@@ -98,7 +98,7 @@ class Runner:
         `pooled_depths` are numbers of layers (0 for the embeddings) at which `PassResult.means` is wanted.
         """
         tree, dtype = Tree([*segments, *_filler(segments)]), mx.float32 if use_fp32 else self.dtype
-        if any(prefix.depth and not (depth and depth <= prefix.depth) for prefix in tree.prefixes):
+        if any(prefix.depth is not None and (depth is None or depth > prefix.depth) for prefix in tree.prefixes):
             raise ValueError("A pass cannot continue a prefix of fewer layers than its own.")
         with _raising_memory_error():
             output = self.backbone(

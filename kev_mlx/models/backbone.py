@@ -2,37 +2,19 @@
 
 import operator
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx.utils import tree_unflatten
-from numpy.typing import NDArray
 
 from kev_convert import Converted, Geometry
-from kev_convert.embedding import EmbeddingFile
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
 from kev_kernels.tree import Indices, Tree
+from kev_mlx.models.embedding import DiskEmbedding
 from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.models.linear import QuantizedLinear
-
-PREFETCH_TOKENS = 2048  # a longer request takes so long that a few reads do not show
-
-
-class DiskEmbedding:
-    """A pass only gathers rows of the table, so it can stay on disk."""
-
-    def __init__(self, table: NDArray[Any] | EmbeddingFile) -> None:
-        self.table = table
-
-    def __call__(self, tokens: Indices) -> mx.array:
-        return mx.array(np.asarray(self.table[tokens], np.float32))
-
-    def prefetch(self, tokens: Indices) -> None:
-        """Bring these rows into the system's file cache."""
-        self.table[np.unique(tokens[:PREFETCH_TOKENS])]
 
 
 class Output(NamedTuple):
@@ -97,5 +79,5 @@ class Backbone(nn.Module):
             states.append(state)
             if count in hidden_after:
                 wanted[count] = hidden.residual + hidden.update
-        final = wanted[len(layers)][readout_rows] if len(layers) in wanted else hidden.residual + hidden.update
-        return Output(self.norm(final), wanted, states)
+        final = hidden.residual + hidden.update
+        return Output(self.norm(final[readout_rows] if step.readout_rows is None else final), wanted, states)

@@ -38,7 +38,10 @@ def kept_prefixes(
         blocks = (*(earlier.blocks if earlier else ()), block)
         parts = [mx.stack([layer[index, ...] for layer in layers]) for layers in zip(*delta, strict=True)]
         recurrent = Recurrent(*parts) if parts else None
-        prefixes[segment] = Prefix(blocks if depth else _merge_small(blocks), recurrent, depth, sums_through(segment))
+        # A shallow pass's blocks may have fewer layers than the earlier ones, and cannot be joined to them.
+        prefixes[segment] = Prefix(
+            _merge_small(blocks) if depth is None else blocks, recurrent, depth, sums_through(segment)
+        )
     return prefixes
 
 

@@ -1,15 +1,21 @@
 """The ops route against the definition: each segment's result is that of its own sequence, run alone in float64."""
 
+from unittest.mock import patch
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kev_kernels import samples
+from kev_kernels.cpu import CPU
 from kev_kernels.ops import OPS
 from kev_kernels.ops.delta_rule import delta_rule
 from kev_kernels.ops.elementwise import times_sigmoid
+from kev_kernels.ops.waves import lay_out
 from kev_kernels.route import DeltaInputs, DeltaWeights
+from kev_kernels.shapes import AttentionShape, DeltaShape
 from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Tree
 from tests.support import reference
 
@@ -64,9 +70,68 @@ def check_delta(shape, key_heads=2, value_heads=4, key_dim=8, value_dim=16, repe
             np.testing.assert_allclose(kept.tails[tree.kept.index(segment)], tail, atol=1e-6)
 
 
-@given(SHAPES)
-def test_gated_delta_follows_any_tree(shape):
-    check_delta(shape)
+@pytest.mark.parametrize("gpu_rules", [False, True])
+@given(shape=SHAPES)
+def test_gated_delta_follows_any_tree(shape, gpu_rules):
+    with patch("kev_kernels.ops.waves.on_gpu", lambda: gpu_rules):
+        check_delta(shape)
+
+
+def rules_that_begin_alike(count=40):
+    """A state in two pieces, a preamble, four shared beginnings, and questions of every length under all of them."""
+    trunks = samples.request([222, 8], [])
+    preamble = samples.segment(40, trunks[-1])
+    parents = [trunks[-1], preamble, *(samples.segment(16 + n, preamble) for n in range(4))]
+    questions = [samples.segment(3 + n * 7 % 20, parents[n * len(parents) // count]) for n in range(count)]
+    return Tree([*trunks, *parents[1:], *questions])
+
+
+def test_a_gpu_takes_a_deep_tree_in_a_wave_for_each_level_and_few_attention_calls(monkeypatch):
+    monkeypatch.setattr("kev_kernels.ops.waves.on_gpu", lambda: True)
+    monkeypatch.setitem(OPS.attention.__globals__, "on_gpu", lambda: True)
+    tree, calls, built_in = rules_that_begin_alike(), [], mx.fast.scaled_dot_product_attention
+    assert len(lay_out(tree, 4).waves) <= 4 + 3
+    assert max(len(wave.pieces) for wave in lay_out(Tree(samples.request([9], [2] * 99)), 4).waves) == 32
+
+    call = samples.call_on(tree, AttentionShape(2, 1, 16), mx.float32)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda *a, **k: calls.append(a) or built_in(*a, **k))
+    np.testing.assert_allclose(call.run(OPS)[0], call.run(CPU)[0], atol=1e-5)
+    assert len(calls) <= 2 < len(tree.reach.groups)
+
+
+@pytest.mark.parametrize("gpu_rules", [False, True])
+def test_attention_over_long_prefixes_that_share_their_first_block(gpu_rules, monkeypatch):
+    monkeypatch.setitem(OPS.attention.__globals__, "on_gpu", lambda: gpu_rules)
+    first = samples.prefix(2100, 30)
+    second = Prefix((first.blocks[0], Block.empty(2200)), None)
+    tree = Tree([*samples.request([3], [4, 5], first), *samples.request([], [2, 70], second), samples.segment(6)])
+    assert samples.distance(samples.call_on(tree, AttentionShape(2, 1, 16), mx.float32), CPU) < 1e-5
+
+
+@pytest.mark.parametrize(("accelerators", "sizes", "waits"), [(True, [1024], 0), (False, [248] * 4 + [32], 5)])
+def test_an_m5_gets_a_whole_chunk_of_queries_on_a_long_state(accelerators, sizes, waits, monkeypatch):
+    """Its fused kernel needs 512 queries. Any other GPU holds the scores, so their number is bounded."""
+    calls, evaluations = [], []
+    monkeypatch.setitem(OPS.attention.__globals__, "on_gpu", lambda: True)
+    monkeypatch.setitem(OPS.attention.__globals__, "has_neural_accelerators", lambda: accelerators)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, *_, mask, **__: calls.append((q, mask)) or q)
+    monkeypatch.setattr(mx, "eval", evaluations.append)
+    reach, keys = Tree(samples.request([1024], [], samples.prefix(32768))).reach, mx.zeros((33792, 4, 256), mx.float16)
+    OPS.attention(reach, mx.zeros((1024, 16, 256), mx.float16), keys, keys)
+    assert [(q.shape[2], mask) for q, mask in calls] == [(size, "causal") for size in sizes]
+    assert len(evaluations) == waits
+
+
+@pytest.mark.parametrize("accelerators", [False, True])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+def test_only_bf16_on_an_m5_reaches_the_built_in_delta_rule_in_16_bits(dtype, accelerators, monkeypatch):
+    seen, built_in = [], mx.fast.gated_delta_update
+    monkeypatch.setattr("kev_kernels.ops.delta_rule.on_gpu", lambda: True)
+    monkeypatch.setattr("kev_kernels.ops.delta_rule.has_neural_accelerators", lambda: accelerators)
+    monkeypatch.setattr(mx.fast, "gated_delta_update", lambda *a: seen.append([x.dtype for x in a[:5]]) or built_in(*a))
+    call = samples.call_on(Tree(samples.request([3], [])), DeltaShape(16, 16, 128, 128, 4), dtype)
+    assert samples.distance(call, OPS) <= samples.TOLERANCES[dtype]
+    assert seen[0] == [dtype if accelerators and dtype == mx.bfloat16 else mx.float32] * 3 + [mx.float32] * 2
 
 
 def test_gated_delta_on_segments_longer_than_a_wave():
@@ -132,8 +197,7 @@ def test_attention_follows_any_tree(shape, readouts_only, gpu_rules):
     everything = np.concatenate([*(stored[blocks.index(block)] for block in tree.blocks), own])
     wanted, reach = (tree.readout_rows, tree.readout_reach) if readouts_only else (slice(None), tree.reach)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(OPS.attention.__globals__, "on_gpu", lambda: gpu_rules)
+    with patch.dict(OPS.attention.__globals__, on_gpu=lambda: gpu_rules):
         arrays = (mx.array(x, mx.float32) for x in (queries[wanted], everything[:, 0], everything[:, 1]))
         output = OPS.attention(reach, *arrays)
 

@@ -105,7 +105,7 @@ def _mask(reach: Reach, block: list[Group], keys: list[range], dtype: mx.Dtype) 
     columns, queries = columns[skipped:], slice(block[0].queries.start, block[-1].queries.stop)
     visible = in_context[:, skipped:].repeat([len(group.queries) for group in block], axis=0)
     visible |= (reach.first[queries, None] <= columns) & (columns <= reach.last[queries, None])
-    if on_gpu() and np.array_equal(visible, np.tri(*visible.shape, len(columns) - len(visible), bool)):
+    if on_gpu() and np.array_equal(visible, np.tri(len(visible), len(columns), len(columns) - len(visible), bool)):
         return "causal", 0  # aligned to the last key; only this form lets a GPU skip blocks
     return mx.array(np.where(visible, np.float32(0), np.float32(-np.inf))).astype(dtype), skipped
 

@@ -68,7 +68,7 @@ def _features(inputs: mx.array, conv: mx.array, shape: DeltaShape) -> tuple[mx.a
     slots, key_dim, keys = len(inputs) - shape.conv_width + 1, shape.key_dim, shape.key_heads * shape.key_dim
     parts = (mx.split(x, [keys, 2 * keys], axis=1) for x in (inputs, mx.contiguous(conv[..., 0].T)))
     q, k, v = (
-        _conv_silu([x[tap : tap + slots] for tap in range(shape.conv_width)], mx.split(taps, shape.conv_width))
+        _conv_silu([x[tap : tap + slots] for tap in range(shape.conv_width)], [*mx.split(taps, shape.conv_width)])
         for x, taps in zip(*parts, strict=True)
     )
     # The model divides by sqrt(sum + 1e-6). That is an RMS norm with a smaller epsilon, divided by sqrt(Dk).

@@ -61,7 +61,8 @@ def lay_out(tree: Tree, width: int) -> Layout:
 def _generations(tree: Tree, width: int) -> list[list[Piece]]:
     """Pieces that can run side by side. Nothing waits for a branch, so all of those that end one go last."""
     longest = len(tree.tokens) if on_gpu() else CPU_WAVE_SLOTS - width + 1
-    trunks, branch_ends = set(tree.trunks), []
+    trunks = set(tree.trunks)
+    branch_ends: list[Piece] = []
     depths: dict[Hashable, int] = dict.fromkeys([None, *tree.prefixes], 0)
     by_depth: dict[int, list[Piece]] = defaultdict(list)
     for segment, rows in tree.rows.items():
