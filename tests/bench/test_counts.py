@@ -73,14 +73,16 @@ def test_fusion_is_counted_as_mlx_does_it(function):
 def test_counts_at_the_real_dimensions():
     counts = count(RELEASES["0.8b"].geometry, ["standard", "uneven"])
     ours, on_ops, theirs = counts["standard"].values()
-    assert (ours.passes, ours.rows, ours.padded_rows, ours.matmuls) == (1, 350, 0, 186)
+    assert (ours.passes, ours.rows, ours.padded_rows, ours.matmuls) == (1, 352, 2, 186)  # whole tiles of rows
     assert (theirs.passes, theirs.rows, theirs.matmuls) == (2, 350, 2 * 186 - 5)  # the state's last layer stops early
     assert 186 < ours.launches_before_answer <= ours.launches < min(on_ops.launches, theirs.launches / 2)
+    assert ours.launches_before_answer <= 400 and ours.moved_bytes <= 1036e6
     assert 1500 < theirs.launches == theirs.launches_before_answer < 1800
 
     matrices, keys_and_values = 18 * 16 * 128 * 128 * 4, 6 * 2 * 2 * 256 * 230 * 2
     copied = sum(theirs.moved_bytes_by_kind[kind] for kind in ("Concatenate", "SliceUpdate"))
     assert copied > 5 * (matrices + keys_and_values) and ours.moved_bytes < theirs.moved_bytes
 
-    ours, _, theirs = counts["uneven"].values()
-    assert ours.padded_rows == 0 < theirs.padded_rows == theirs.rows - ours.rows
+    ours, on_ops, theirs = counts["uneven"].values()
+    assert ours.padded_rows == 2 < theirs.padded_rows == theirs.rows - 350
+    assert on_ops.launches <= 1500
