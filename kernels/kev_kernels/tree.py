@@ -9,7 +9,7 @@ C channels and W taps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from itertools import accumulate, groupby
@@ -69,6 +69,11 @@ class Prefix:
     @property
     def length(self) -> int:
         return sum(block.length for block in self.blocks)
+
+    def serves(self, depth: int | None, pooled_depths: Iterable[int] = ()) -> bool:
+        """Whether a pass of `depth` layers, or of all, can continue it and pool there."""
+        deep_enough = self.depth is None or (depth is not None and depth <= self.depth)
+        return deep_enough and self.sums.keys() >= {*pooled_depths}
 
     @cached_property
     def own_nbytes(self) -> int:

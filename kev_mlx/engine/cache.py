@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kev_kernels.tree import Block, Prefix
 from kev_mlx.engine.job import TOKEN_BYTES, Point
+from kev_mlx.protocol.encoder import Pooling
 
 SNAPSHOTS_PER_STATE = 4  # a DeltaNet snapshot is tens of megabytes whatever its length
 ENTRIES_PER_STATE = 2  # the usual number: one at the end, one just before it
@@ -43,8 +44,9 @@ class PrefixCache:
     def enabled(self) -> bool:
         return self.capacity > 0 and self.states > 0
 
-    def points(self) -> list[Point]:
-        return [entry.point for entry in self._entries.values()]
+    def points(self, pooling: Pooling = Pooling()) -> list[Point]:  # noqa: B008  (it is immutable)
+        """Those that a pass with this pooling can continue."""
+        return [entry.point for entry in self._entries.values() if entry.prefix.serves(pooling.stop, pooling.depths)]
 
     def record_hit(self, point: Point) -> None:
         if entry := self._entries.pop(point.key, None):
@@ -53,11 +55,11 @@ class PrefixCache:
 
     def store(self, key: bytes, prefix: Prefix, state_length: int, shared: bool = False) -> None:
         """`shared` means that two states have this prefix in common, which counts as its first use."""
-        if key in self._entries:
+        if (old := self._entries.get(key)) and old.prefix.serves(prefix.depth, prefix.sums):
             return
         now = self._clock()
         new = Entry(Point(key, prefix), prefix, state_length, now, hits=shared)
-        spare = self._spare_ancestors(key)
+        spare = [*self._spare_ancestors(key), old]
         others = [entry for entry in reversed(self._entries.values()) if entry not in spare]
         longer = (e for e in others if e.state_length > SHORT * state_length and now - e.used < IDLE_SECONDS)
         protected, _ = self._fit(longer, PROTECTED_SHARE)

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kev_kernels.tree import Prefix
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.job import Job, Outcome
 from kev_mlx.engine.memory import AnswerMemory, BranchOutput, Floats
 from kev_mlx.engine.plan import JobPart, PassPlan
-from kev_mlx.engine.runner import Runner
+from kev_mlx.engine.runner import PassResult, Runner, state_means
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.engine.thread import on_mlx_thread, require_mlx_thread, schedule
 from kev_mlx.errors import BusyError, KevError, ModelChangedError, ModelError
@@ -146,12 +147,12 @@ class Engine:
         """Answer the jobs that finish, and only then take the snapshots, which no answer has to wait for."""
         began, jobs = time.perf_counter(), [part.job for part in plan.parts]
         try:
-            result = self.runner.run(plan.segments, use_fp32=jobs[0].use_fp32) if plan.rows else None
+            result = self._forward(plan) if plan.rows else None
         except (OverflowError, MemoryError, ModelChangedError) as error:
             self._recover(jobs, error)
             return
         leftovers = self._read_out(plan.parts, result.readouts) if result else {}
-        self._share_answers(plan.parts)
+        self._share_answers(plan.parts, _pooled_states(plan.parts, result))
         seconds = time.perf_counter() - began
         if result:
             self._report(PassReport(len(jobs), plan.rows, seconds))
@@ -171,6 +172,11 @@ class Engine:
             part.job.readouts, part.job.failed_allocations = leftovers.get(part.job, part.job.readouts), 0
         plan.commit(prefixes)
 
+    def _forward(self, plan: PassPlan) -> PassResult:
+        first = plan.parts[0].job
+        pooling = first.prompt.pooling
+        return self.runner.run(plan.segments, use_fp32=first.use_fp32, depth=pooling.stop, pooled_depths=pooling.depths)
+
     def _read_out(self, parts: list[JobPart], readouts: Floats) -> dict[Job, list[Floats]]:
         """Give each job the logits of the tasks that it computed. Returns the read-out rows of unfinished tasks."""
         complete, leftovers, begin = [], {}, 0
@@ -188,11 +194,11 @@ class Engine:
                 job.outputs[task.key] = BranchOutput(logits.copy(), hidden)  # a view would keep the pass's alive
         return leftovers
 
-    def _share_answers(self, parts: list[JobPart]) -> None:
+    def _share_answers(self, parts: list[JobPart], pooled: dict[bytes, BranchOutput]) -> None:
         """Give each job the answers that it did not compute, and then remember the new ones."""
-        new = {task.key: part.job.outputs[task.key] for part in parts for task in part.computed}
+        new = pooled | {task.key: part.job.outputs[task.key] for part in parts for task in part.computed}
         for part in parts:
-            for key in (task.key for task in part.reused):
+            for key in (task.key for task in (*part.reused, part.pooled) if task):
                 part.job.outputs[key] = new[key] if key in new else self.memory.recall(key)
         for key, output in new.items():
             self.memory.store(key, output)
@@ -254,3 +260,18 @@ class Engine:
             jobs = [*self._scheduler.jobs(), *self._arrivals]
         for job in jobs:
             job.end(error)
+
+
+def _pooled_states(parts: list[JobPart], result: PassResult | None) -> dict[bytes, BranchOutput]:
+    """By task key. A state that is cached whole needs no pass."""
+    pooled = {}
+    for part in parts:
+        if part.pooled and (node := part.progress.state.node):
+            if isinstance(node, Prefix):
+                means = state_means(node.sums, node.length)
+            else:
+                assert result is not None
+                means = result.means(node)
+            rows = np.stack([means[depth] for depth in part.job.prompt.pooling.depths])
+            pooled[part.pooled.key] = BranchOutput(np.empty(0, np.float32), rows)
+    return pooled

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kev_kernels.tree import Prefix, Segment
 from kev_mlx.engine.futures import settle
 from kev_mlx.engine.memory import BranchOutput, Floats
-from kev_mlx.engine.questions import branch_keys, plan_tasks
+from kev_mlx.engine.questions import branch_keys, plan_tasks, pooling_task
 from kev_mlx.protocol.encoder import Prompt
 
 Node = Segment | Prefix | None  # a segment of the pass being planned, a result of an earlier one, or nothing yet
@@ -41,14 +41,19 @@ class Outcome:
     model_seconds: float = 0.0  # of the passes it ran in
     queue_seconds: float = 0.0  # the rest of its time in the engine
     hidden: list[Floats] = field(default_factory=list)  # each branch's `BranchOutput.hidden`, if the prompt asks
+    state_means: Floats | None = None  # [depths, H], if the prompt asks
 
 
 class Job:
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
         self.key = prompt.state.tobytes()
-        self._branch_keys = branch_keys(prompt)
-        self.tasks = plan_tasks(dict(zip(self._branch_keys, prompt.branches, strict=True)))
+        self._branch_keys, self.tasks = [], []
+        if not prompt.pooling.state_only:
+            self._branch_keys = branch_keys(prompt)
+            self.tasks = plan_tasks(dict(zip(self._branch_keys, prompt.branches, strict=True)))
+        if prompt.pooling.depths:
+            self.tasks.append(pooling_task(prompt))
         self._rows_before = [0, *accumulate(task.new_rows for task in self.tasks)]
         # Pending until the very end, so that the caller can cancel between any two passes.
         self.future: Future[Outcome] = Future()
@@ -72,5 +77,7 @@ class Job:
             outputs = [self.outputs[key] for key in self._branch_keys]
             self.outcome.logits = [output.logits for output in outputs]
             self.outcome.hidden = [output.hidden for output in outputs if output.hidden is not None]
+            if self.prompt.pooling.depths:
+                self.outcome.state_means = self.outputs[self.tasks[-1].key].hidden
         self.outcome.queue_seconds = time.perf_counter() - self._submitted - self.outcome.model_seconds
         settle(self.future, error or self.outcome)

@@ -12,7 +12,8 @@ ANSWER_BYTES = 1024  # what one answer may take; hidden rows count as more answe
 
 class BranchOutput(NamedTuple):
     logits: Floats  # at temperature 1
-    hidden: Floats | None = None  # [2, H] if the prompt asks: the mean of the options' rows, and the DECIDE row
+    # If the prompt asks, [2, H]: the mean of the options' rows, and the DECIDE row. For a state's means, [depths, H].
+    hidden: Floats | None = None
 
     @property
     def size(self) -> int:

@@ -36,6 +36,7 @@ class JobPart:
     progress: Progress  # once the pass has succeeded
     readouts: int = 0
     computed: list[Task] = field(default_factory=list)  # the tasks that it finishes in this pass
+    pooled: Task | None = None  # its task of pooling the state, if that is done in this pass
     reused: list[Task] = field(default_factory=list)  # those that are remembered, or that another part finishes
 
     @property
@@ -64,6 +65,10 @@ class PassPlan:
     @property
     def room(self) -> int:
         return self.settings.pass_tokens - self.rows
+
+    def can_share(self, job: Job) -> bool:
+        """All jobs of a pass run the same layers and pool the same ones."""
+        return not self.parts or job.prompt.pooling == self.parts[0].job.prompt.pooling
 
     def fits(self, job: Job) -> bool:
         """Whether the job can finish in the room that is left."""
@@ -110,7 +115,7 @@ class PassPlan:
         """The furthest place in the job's state that is already computed, or will be in this pass."""
         if job.progress.state.key == job.key:
             return job.progress.state
-        usable = (point for point in self._known_points() if job.key.startswith(point.key))
+        usable = (point for point in self._known_points(job) if job.key.startswith(point.key))
         return max([job.progress.state, *usable], key=lambda point: len(point.key))
 
     def _answered(self, task: Task) -> bool:
@@ -144,6 +149,9 @@ class PassPlan:
             task = tasks[part.progress.task]
             if not part.progress.partial and self._answered(task):
                 part.reused.append(task)
+            elif not len(task.branch.tokens):
+                part.pooled = task
+                self._computed.add(task.key)
             elif self._add_branch(part, task):
                 part.computed.append(task)
                 self._computed.add(task.key)
@@ -180,10 +188,10 @@ class PassPlan:
         reused = job.outcome.cached_tokens + start.length - job.progress.state.length
         fewest = max(start.length + 1, reused + WORTH_SHARING)
         lead = job.key[: fewest * TOKEN_BYTES]
-        alike = (np.frombuffer(point.key, np.int32) for point in self._known_points() if point.key.startswith(lead))
+        alike = (np.frombuffer(point.key, np.int32) for point in self._known_points(job) if point.key.startswith(lead))
         longest = max((common_length(other, job.prompt.state) for other in alike), default=0)
         shared = longest - longest % SHARED_BLOCK
         return shared if shared >= fewest else 0
 
-    def _known_points(self) -> Iterable[Point]:
-        return (*self.cache.points(), *self.points)
+    def _known_points(self, job: Job) -> Iterable[Point]:
+        return (*self.cache.points(job.prompt.pooling), *self.points)

@@ -15,7 +15,7 @@ MOST_LEVELS = 3
 
 
 class Task(NamedTuple):
-    """A branch to compute."""
+    """A branch to compute or, if that has no tokens, the state's means."""
 
     key: bytes  # identifies it together with its state
     branch: Branch
@@ -26,6 +26,11 @@ class Task(NamedTuple):
 def branch_keys(prompt: Prompt) -> list[bytes]:
     state_digest = blake2b(prompt.state.tobytes(), digest_size=32, salt=bytes([prompt.wants_hidden])).digest()
     return [blake2b(branch.tokens.tobytes(), digest_size=16, key=state_digest).digest() for branch in prompt.branches]
+
+
+def pooling_task(prompt: Prompt) -> Task:
+    key = blake2b(prompt.state.tobytes(), digest_size=16, key=repr(prompt.pooling.depths).encode()).digest()
+    return Task(key, Branch(prompt.state[:0], []), (), 0)
 
 
 def plan_tasks(branches: dict[bytes, Branch]) -> list[Task]:

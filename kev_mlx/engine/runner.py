@@ -43,7 +43,7 @@ class PassResult:
         The first token is left out: it is the same in every state, and its huge values would swamp the others.
         """
         length = node.length if isinstance(node, Prefix) else int(self._tree.positions[self._tree.rows[node][-1]]) + 1
-        return {depth: total / np.float32(max(1, length - 1)) for depth, total in self._sums_through(node).items()}
+        return state_means(self._sums_through(node), length)
 
     def snapshots(self) -> dict[Segment, Prefix]:
         """A prefix for each kept segment, evaluated and checked. Raises `OverflowError` or `MemoryError`."""
@@ -98,7 +98,7 @@ class Runner:
         `pooled_depths` are numbers of layers (0 for the embeddings) at which `PassResult.means` is wanted.
         """
         tree, dtype = Tree([*segments, *_filler(segments)]), mx.float32 if use_fp32 else self.dtype
-        if any(prefix.depth is not None and (depth is None or depth > prefix.depth) for prefix in tree.prefixes):
+        if not all(prefix.serves(depth) for prefix in tree.prefixes):
             raise ValueError("A pass cannot continue a prefix of fewer layers than its own.")
         with _raising_memory_error():
             output = self.backbone(
@@ -153,6 +153,10 @@ def _filler(segments: Sequence[Segment]) -> list[Segment]:
     rows = sum(len(segment.tokens) for segment in segments)
     spare = -rows % ROW_STEP if on_gpu() and rows > ROW_STEP else 0
     return [Segment(np.resize(segments[0].tokens, spare))] if spare else []
+
+
+def state_means(sums: Mapping[int, NDArray[np.float32]], length: int) -> dict[int, NDArray[np.float32]]:
+    return {depth: total / np.float32(max(1, length - 1)) for depth, total in sums.items()}
 
 
 def _run_and_launch(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:

@@ -44,7 +44,7 @@ class Scheduler:
     def _short_pass(self) -> PassPlan:
         plan = self._new_plan()
         for job in self._short:
-            if job.future.done() and plan.parts:
+            if (job.future.done() and plan.parts) or not plan.can_share(job):
                 continue
             if plan.parts and (job.run_alone or not plan.fits(job)):
                 break
@@ -57,7 +57,8 @@ class Scheduler:
         """Alternate between the oldest job and the smallest, so that neither starves."""
         first = jobs[0] if self._oldest_turn else min(jobs, key=lambda job: job.prompt.tokens)
         self._oldest_turn = not self._oldest_turn
-        others = [] if first.run_alone else [job for job in jobs if job is not first and not job.run_alone]
+        alike = [job for job in jobs if job is not first and job.prompt.pooling == first.prompt.pooling]
+        others = [] if first.run_alone else [job for job in alike if not job.run_alone]
         plan = self._new_plan(points=[job.progress.state for job in others])
         plan.add(first)
         for job in others:

@@ -34,12 +34,25 @@ class Branch(NamedTuple):
     readouts: list[int]  # each option's CLOSE, then DECIDE
 
 
+class Pooling(NamedTuple):
+    """Asks for the mean of a state's hidden rows after each of these numbers of layers."""
+
+    depths: tuple[int, ...] = ()  # ascending; 0 is the embeddings
+    state_only: bool = False  # run no layer after the last of them, and no branch
+
+    @property
+    def stop(self) -> int | None:
+        """How many layers to run, or None for all."""
+        return self.depths[-1] if self.state_only else None
+
+
 @dataclass(frozen=True)
 class Prompt:
     state: Indices
     branches: Sequence[Branch]
     state_tokens_sent: int  # more than len(state) if it was truncated
     wants_hidden: bool = False  # each branch's hidden rows, beside its logits
+    pooling: Pooling = Pooling()  # noqa: RUF009  (it is immutable)
 
     @cached_property
     def tokens(self) -> int:
