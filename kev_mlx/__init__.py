@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from kev_mlx.evaluation.comparison import Comparison
     from kev_mlx.evaluation.evaluate import evaluate
     from kev_mlx.evaluation.summary import Evaluation
+    from kev_mlx.fitting.run import fit
+    from kev_mlx.fitting.summary import FitSummary
     from kev_mlx.kev import Kev
     from kev_mlx.loading import load
     from kev_mlx.protocol.request import Choice, Noul, Request, Score
@@ -39,6 +41,7 @@ __all__ = [
     "Comparison",
     "ErrorSheet",
     "Evaluation",
+    "FitSummary",
     "HtmlReport",
     "Kev",
     "KevError",
@@ -57,6 +60,7 @@ __all__ = [
     "calibrate",
     "compare",
     "evaluate",
+    "fit",
     "load",
     "train",
 ]
@@ -68,6 +72,8 @@ _MODULES = {
     "calibration.run": ["calibrate"],
     "calibration.choosing": ["Calibration"],
     "training.report": ["TrainingReport"],
+    "fitting.run": ["fit"],
+    "fitting.summary": ["FitSummary"],
     "kev": ["Kev"],
     "loading": ["load"],
     "protocol.request": ["Choice", "Noul", "Request", "Score"],

@@ -20,7 +20,7 @@ from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.orders import balanced_orders, shuffled_orders
 from kev_mlx.protocol.render import RenderedQuestion, render_questions
 from kev_mlx.protocol.request import MAX_ORDERS, Choice, PermuteRequest, Request
-from kev_mlx.protocol.response import PermuteResponse, Response
+from kev_mlx.protocol.response import PermuteResponse, Response, Stage
 from kev_mlx.result import PreparedRequest, Result
 from kev_mlx.settings import Settings
 
@@ -40,6 +40,16 @@ class Kev:
     engine: Engine
     weights_fingerprint: str = ""
     calibration: LocalCalibration | None = None
+    lineage: str = ""  # identifies the weights at any precision
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Those that may answer, if this is a fitted model."""
+        return ()
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine]
 
     @property
     def temperature(self) -> float:
@@ -90,7 +100,8 @@ class Kev:
 
     def close(self) -> None:
         """Free the weights and the caches. Requests that are still waiting fail."""
-        self.engine.close()
+        for engine in self.engines:
+            engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -179,7 +190,9 @@ class Kev:
         waiting.popleft()
         if isinstance(first, KevError):
             return first
-        return error if isinstance(error, ModelError) and not self.engine.failure else first.result()
+        if isinstance(error, ModelError) and not any(engine.failure for engine in self.engines):
+            return error
+        return first.result()
 
     def _prepared(
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]

@@ -1,14 +1,16 @@
 """A request made ready for the engine, and the responses that the engine's outcome makes."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_mlx.engine.job import Floats, Outcome
+from kev_mlx.engine.job import Outcome
+from kev_mlx.engine.memory import Floats
 from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.protocol.render import RenderedQuestion
@@ -18,6 +20,7 @@ from kev_mlx.protocol.response import (
     PermuteResponse,
     PermuteRun,
     Response,
+    Stage,
     StateUsage,
     Usage,
     answer,
@@ -44,6 +47,7 @@ class Result:
     outcome: Outcome
     temperature: float
     calibration: LocalCalibration | None = None
+    stages: Mapping[str, Stage] = field(default_factory=dict)  # from a fitted model: what answered each question
 
     @cached_property
     def logits(self) -> dict[str, Doubles]:
@@ -83,6 +87,8 @@ class Result:
             question = self.prepared.request.questions[name]
             levels = question.criteria if isinstance(question, Score) else ()
             answers[name] = answer(self.prepared.questions[name], probabilities, levels)
+            if self.stages:
+                answers[name].x_stage = self.stages[name]
         return answers
 
     def response(self, *, separate: bool = False) -> Response:
@@ -90,7 +96,7 @@ class Result:
         answers, prompt, state = self.answers(), self.prepared.prompt, self._state_usage()
         usage = Usage(
             input_tokens=prompt.tokens + separate * (len(answers) - 1) * len(prompt.state),
-            output_tokens=self.prepared.encoder.count_tokens(json.dumps(answers, default=vars)),
+            output_tokens=self.prepared.encoder.count_tokens(json.dumps(answers, default=_upstream_fields)),
             **dict(state or {}),
         )
         return Response(
@@ -116,6 +122,7 @@ class Result:
             spread={key: float(np.ptp([run.probabilities[key] for run in runs])) for key in keys},
             truncated=self.truncated if state else None,
             usage=state,
+            x_stage=self.stages.get(name),
         )
 
     def _by_order(self) -> dict[str, Doubles]:
@@ -131,6 +138,10 @@ class Result:
             return None
         prompt = self.prepared.prompt
         return StateUsage(state_tokens=prompt.state_tokens_sent, state_tokens_used=len(prompt.state))
+
+
+def _upstream_fields(answer: Answer) -> dict[str, object]:
+    return {name: value for name, value in vars(answer).items() if name != "x_stage"}
 
 
 def softmax(logits: Doubles) -> Doubles:

@@ -18,7 +18,7 @@ from kev_convert.formats.manifest import MANIFEST, read_manifest
 from kev_convert.formats.precision import Precision
 from kev_convert.store.budget import require_disk, require_memory
 from kev_convert.store.cache import PUBLISHED, CacheEntry, CacheKey, clear_interrupted, locked, read_entry, write_record
-from kev_convert.store.origin import Origin, locate, open_origin, stamp
+from kev_convert.store.origin import Origin, locate, open_origin, refuse_fitted, stamp
 from kev_convert.store.releases import release_name
 
 
@@ -86,6 +86,7 @@ def refresh(entry: CacheEntry) -> None:
 
 
 def cache_key(model: str, base: Path | None = None) -> CacheKey:
+    refuse_fitted(model)
     text = os.environ.get("KEV_LORA_SCALE") or "1"
     try:
         scale = float(text)

@@ -13,6 +13,7 @@ from kev_mlx.cli.compare import compare
 from kev_mlx.cli.convert import convert
 from kev_mlx.cli.doctor import doctor
 from kev_mlx.cli.eval import evaluate
+from kev_mlx.cli.fit import fit
 from kev_mlx.cli.models import models
 from kev_mlx.cli.options import NoRepeatsGroup
 from kev_mlx.cli.serve import serve
@@ -35,6 +36,7 @@ app.command()(ask)
 app.command()(batch)
 app.command("eval")(evaluate)
 app.command()(calibrate)
+app.command()(fit)
 app.command()(compare)
 app.command()(convert)
 app.command()(models)

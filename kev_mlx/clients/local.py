@@ -7,6 +7,7 @@ from typing import Any
 
 from kev_mlx.clients.client import Client, Reply
 from kev_mlx.errors import KevError
+from kev_mlx.fitting.model import FittedKev
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.request import Request
 from kev_mlx.result import PreparedRequest, Result
@@ -17,6 +18,7 @@ class LocalModel(Client):
         manifest, origin = kev.manifest, kev.manifest.provenance
         self.kev, self.name, self.fingerprint, self.temperature = kev, manifest.source, kev.fingerprint, kev.temperature
         self.demo = manifest.is_demo
+        self.stages = kev.stages
         self.checkpoint = {
             "base": manifest.base,
             "head_sha256": origin.head_sha256,
@@ -24,6 +26,8 @@ class LocalModel(Client):
             "lora_scale": origin.lora_scale,
             "temperature": manifest.temperature,
         }
+        if isinstance(kev, FittedKev):
+            self.checkpoint["fit"] = kev.fit_fingerprint
         self.settings = {
             "dtype": kev.dtype,
             "bits": manifest.bits,

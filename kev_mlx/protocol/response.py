@@ -8,11 +8,14 @@ from pydantic import BaseModel, Field
 from kev_mlx.protocol.render import RenderedQuestion
 
 DECIMALS = 4
+Stage = Literal["shortcut", "fitted", "parent", "escalated"]
+WhenFitted = Field(None, description="Only from a fitted model: what answered.", exclude_if=lambda value: value is None)
 
 
 class NoulAnswer(BaseModel):
     type: Literal["noul"] = "noul"
     noul: float = Field(description="The probability of yes.")
+    x_stage: Stage | None = WhenFitted
 
 
 class ChoiceAnswer(BaseModel):
@@ -20,6 +23,7 @@ class ChoiceAnswer(BaseModel):
     choice: str
     confidence: float
     probabilities: dict[str, float]
+    x_stage: Stage | None = WhenFitted
 
 
 class ScoreAnswer(BaseModel):
@@ -28,6 +32,7 @@ class ScoreAnswer(BaseModel):
     legend: dict[str, str | dict[str, Any] | list[Any]]
     probabilities: dict[str, float]
     confidence: float
+    x_stage: Stage | None = WhenFitted
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
@@ -79,6 +84,7 @@ class PermuteResponse(BaseModel):
     spread: dict[str, float]
     truncated: bool | None = WhenTruncating
     usage: StateUsage | None = WhenTruncating
+    x_stage: Stage | None = WhenFitted
 
 
 def answer(question: RenderedQuestion, probabilities: Sequence[float], levels: Sequence[Any] = ()) -> Answer:

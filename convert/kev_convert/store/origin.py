@@ -14,12 +14,14 @@ from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError, ModelChangedError
 from kev_convert.formats.head import HEAD
 from kev_convert.formats.manifest import MANIFEST
+from kev_convert.formats.reading import read_json
 from kev_convert.store.releases import DEMO, DEMO_FOLDER, RELEASES, release_name
 
 if TYPE_CHECKING:
     from kev_convert.store.hub import Repository
 
-_MODEL_FILES = ("head.", "kev.", "config.", "adapter_", "model", "tokenizer")
+FIT = "fit.json"  # marks a folder that `kev-mlx fit` wrote
+_MODEL_FILES = ("head.", "kev.", "fit.", "config.", "adapter_", "model", "tokenizer")
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 
 
@@ -82,7 +84,7 @@ def locate(model: str) -> Path | HubId:
     """What a name means, without the network. A folder wins over a short name only if it holds a model."""
     folder = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
     short = None if "/" in model else release_name(model)
-    holds_model = (folder / HEAD).exists() or (folder / MANIFEST).exists()
+    holds_model = any((folder / name).exists() for name in (HEAD, MANIFEST, FIT))
     if model and folder.is_dir() and (holds_model or not (short or model == DEMO)):
         return folder.resolve()
     if model == DEMO:
@@ -100,9 +102,25 @@ def locate(model: str) -> Path | HubId:
     )
 
 
+def fitted_folder(model: str) -> Path | None:
+    """The folder that `model` names, if `kev-mlx fit` wrote it."""
+    location = locate(model)
+    return location if isinstance(location, Path) and (location / FIT).exists() else None
+
+
+def refuse_fitted(model: str) -> None:
+    if folder := fitted_folder(model):
+        parent = read_json(folder / FIT).get("parent")
+        source = parent.get("source") if isinstance(parent, dict) else None
+        raise CheckpointError(
+            f"{model} is a fit, which holds no weights. Give this command its parent, {source}, "
+            "and run `kev-mlx fit` on any new model that it makes."
+        )
+
+
 def stamp(folder: Path) -> str:
     """A cheap value that changes whenever a model file does. The head is hashed too, in case the clock is coarse."""
-    parts = [sha256(folder / name) for name in (HEAD, MANIFEST) if (folder / name).is_file()]
+    parts = [sha256(folder / name) for name in (HEAD, MANIFEST, FIT) if (folder / name).is_file()]
     for path in sorted(folder.iterdir()):
         if path.name.startswith(_MODEL_FILES) and path.is_file():
             status = path.stat()

@@ -1,0 +1,31 @@
+"""Learns which states are like the fitted ones."""
+
+import numpy as np
+
+from kev_mlx.engine.memory import Floats
+from kev_mlx.fitting.readouts import FAMILIARITY_BLOCK, Familiarity, Mask
+from kev_mlx.fitting.regression import Split, standard_spread
+
+MOST_DIRECTIONS = 128
+FAMILIAR_SHARES = (0.998, 0.97)  # of new states from the same source, which each limit lets through
+POWER_ITERATIONS = 4
+
+
+def fit_familiarity(state_means: Floats, split: Split) -> tuple[Familiarity, Mask]:
+    """From `state_means` [N, depths, H]. Also says which of the rows are familiar to a fit without them."""
+    states, strangeness = state_means[:, FAMILIARITY_BLOCK], np.empty((len(state_means), 2), np.float32)
+    rank = max(1, min(MOST_DIRECTIONS, *(size // 4 for size in states.shape)))
+    for held in split.held_out():
+        strangeness[held] = _principal_directions(states[~held], rank).strangeness(state_means[held])
+    limits = np.array([np.quantile(*pair) for pair in zip(strangeness.T, FAMILIAR_SHARES, strict=True)], np.float32)
+    return _principal_directions(states, rank)._replace(limits=limits), np.asarray((strangeness <= limits).all(1))
+
+
+def _principal_directions(states: Floats, rank: int) -> Familiarity:
+    """By power iteration: only their span matters, and a full decomposition is slow at a real hidden size."""
+    mean, spread = states.mean(0), standard_spread(states)
+    standard = (states - mean) / spread
+    directions = np.random.default_rng(0).standard_normal((len(mean), rank), np.float32)
+    for _ in range(POWER_ITERATIONS):
+        directions = np.linalg.qr(standard.T @ (standard @ directions)).Q
+    return Familiarity(mean, spread, directions, np.zeros(2, np.float32))

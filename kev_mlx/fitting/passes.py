@@ -1,0 +1,113 @@
+"""Runs a model over the rows, once, and keeps what a fit reads."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kev_convert.console import progress
+from kev_mlx.clients.client import probabilities_in
+from kev_mlx.engine import on_mlx_thread
+from kev_mlx.errors import KevError, RequestError
+from kev_mlx.fitting.chains import LOG_FLOOR, ModelOutputs
+from kev_mlx.fitting.readouts import pooled_depths
+from kev_mlx.fitting.rows import RepeatedQuestion
+from kev_mlx.kev import Kev
+from kev_mlx.protocol.encoder import Pooling
+from kev_mlx.records.files import at_line, refuse_lines
+from kev_mlx.records.record import Record
+from kev_mlx.result import Doubles, PreparedRequest
+
+TIMED_ROWS = 64  # at most; and a tenth of all, so that timing adds little to a fit
+FEWEST_TIMED_ROWS = 4
+
+
+class DistinctState(NamedTuple):
+    record: Record  # the first that has it
+    questions: list[int]  # the numbers of those that are asked about it
+
+
+class ModelPass:
+    """A model, and the states ready for it. Raises `KevError` for any that it could not read, before one runs."""
+
+    def __init__(
+        self, kev: Kev, data: str, states: Sequence[DistinctState], questions: Sequence[RepeatedQuestion]
+    ) -> None:
+        geometry = kev.engine.runner.backbone.geometry
+        self.kev, self.layers = kev, len(geometry.layer_types)
+        self.depths = pooled_depths(self.layers)
+        self.work = self.layers * geometry.hidden_size * geometry.mlp_size  # for comparing two models' costs
+        self.requests: list[PreparedRequest] = []
+        self._data, self._states, self._questions, self._hidden = data, states, questions, geometry.hidden_size
+        refused: list[tuple[int, KevError]] = []
+        for record, numbers in states:
+            asked = {str(number): questions[number].question for number in numbers}
+            try:
+                self.requests.append(kev.prepare(record.request.model_copy(update={"questions": asked}), orders=1))
+            except RequestError as error:
+                refused.append((record.line, error))
+        if refused:
+            refuse_lines(data, refused)
+
+    def outputs(self, *, logged: bool = False) -> list[ModelOutputs]:
+        """For each question, in the order of the states. If `logged`, only the states run, and the logs answer."""
+        logits = [self._logged_logits(question) if logged else [] for question in self._questions]
+        decide_rows: list[list[np.ndarray]] = [[] for _ in self._questions]
+        state_means = np.empty((len(self.requests), len(self.depths), self._hidden), np.float32)
+        results = self.kev.results(_pooling(self.requests, Pooling(self.depths, state_only=logged)))
+        title = f"Reading {len(self.requests):,} rows with {self.kev.manifest.source}"
+        with closing(results), progress(title, len(self.requests)) as advance:
+            for row, ((record, numbers), result) in enumerate(zip(self._states, results, strict=True)):
+                if isinstance(result, KevError):
+                    raise KevError(at_line(self._data, record.line, result))
+                state_means[row] = result.outcome.state_means
+                for number, (_, decide) in zip(numbers, result.outcome.hidden, strict=not logged):
+                    decide_rows[number].append(decide.copy())
+                    logits[number].append(result.logits[str(number)][0] / self.kev.temperature)
+                advance()
+        return [
+            ModelOutputs(
+                state_means, np.array(rows) if rows else np.zeros((len(z), self._hidden), np.float32), np.array(z)
+            )
+            for rows, z in zip(decide_rows, logits, strict=True)
+        ]
+
+    def seconds_a_row(self, depth: int | None = None) -> float:
+        """Timed on a sample, with empty caches: for the state alone through `depth` layers, or for whole requests."""
+        count = min(TIMED_ROWS, max(FEWEST_TIMED_ROWS, len(self.requests) // 10))
+        pooling = Pooling(self.depths[: self.depths.index(depth) + 1], True) if depth else Pooling(self.depths)
+        sample = _pooling(self.requests[:: len(self.requests) // count][:count], pooling)
+        on_mlx_thread(self.kev.engine.forget)
+        began = time.perf_counter()
+        self.kev.run(sample)
+        return (time.perf_counter() - began) / len(sample)
+
+    def _logged_logits(self, question: RepeatedQuestion) -> list[Doubles]:
+        logits, refused = [], []
+        for record, name in question.by_state.values():
+            try:
+                probabilities = probabilities_in(record.response, {name: question.rendered})[name]
+                logits.append(np.log(np.maximum(probabilities, np.exp(LOG_FLOOR))))
+            except KevError as error:
+                refused.append((record.line, error))
+        if refused:
+            refuse_lines(self._data, refused)
+        return logits
+
+
+def distinct_states(questions: Sequence[RepeatedQuestion]) -> dict[str, DistinctState]:
+    """By their text. Also puts each question's own states in this order."""
+    states: dict[str, DistinctState] = {}
+    for number, question in enumerate(questions):
+        for text, occurrence in question.by_state.items():
+            states.setdefault(text, DistinctState(occurrence.record, [])).questions.append(number)
+    for question in questions:
+        question.by_state = {text: question.by_state[text] for text in states if text in question.by_state}
+    return states
+
+
+def _pooling(requests: Sequence[PreparedRequest], pooling: Pooling) -> list[PreparedRequest]:
+    return [replace(each, prompt=replace(each.prompt, wants_hidden=True, pooling=pooling)) for each in requests]

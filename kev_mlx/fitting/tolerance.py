@@ -1,0 +1,46 @@
+"""The lowest confidence at which a cheaper stage may answer, so that the harm stays within a tolerance."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from kev_mlx.fitting.regression import Integers
+from kev_mlx.result import Doubles
+
+RISK = 0.05  # that the true harm is over the tolerance
+
+
+def lowest_safe_threshold(
+    confidence: Doubles, harm: Doubles, harm_otherwise: Doubles, groups: Integers, tolerance: float, risk: float = RISK
+) -> float | None:
+    """All are [N], of held-out rows. A row's harm is 1 for a spoilt answer, -1 for a mended one, and otherwise 0.
+
+    `harm` applies where the stage answers, and `harm_otherwise` where it passes. Thresholds are tested from the
+    highest down until one fails, so the many tests share one `risk`. A group of rows counts as one row.
+    """
+    order, weights = np.argsort(-confidence), 1 / np.bincount(groups)[groups]
+
+    def count(outcome: int) -> Doubles:
+        taken, passed = weights * (harm == outcome), weights * (harm_otherwise == outcome)
+        counts: Doubles = np.maximum(0, passed.sum() + (taken - passed)[order].cumsum())
+        return counts
+
+    ends = np.flatnonzero(np.diff(confidence[order], append=-1))  # a threshold cannot part equal values
+    scores = _score(count(1)[ends], count(-1)[ends], weights.sum(), tolerance)
+    safe = ends[np.logical_and.accumulate(scores <= NormalDist().inv_cdf(risk))]
+    return float(confidence[order][safe[-1]]) if len(safe) else None
+
+
+def fewest_rows(tolerance: float, risk: float = RISK) -> int:
+    """With fewer, even a stage that harms none of them cannot be shown to be safe."""
+    return math.ceil(NormalDist().inv_cdf(risk) ** 2 * (1 - tolerance) / tolerance)
+
+
+def _score(spoilt: Doubles, mended: Doubles, rows: float, tolerance: float) -> Doubles:
+    """Tango's (1998) score statistic for a difference of paired shares: standard errors above the tolerance."""
+    linear = (2 * rows - spoilt + mended) * tolerance - spoilt - mended
+    variance = tolerance * (1 - tolerance)
+    mended_share = (np.sqrt(linear**2 + 8 * rows * mended * variance) - linear) / (4 * rows)  # the likeliest, if on it
+    score: Doubles = (spoilt - mended - rows * tolerance) / np.sqrt(rows * (2 * mended_share + variance))
+    return score
