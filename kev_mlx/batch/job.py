@@ -46,6 +46,7 @@ class Job:
             self._file: BinaryIO | None = None
             self._claim(client)
             yield
+            self.write(b"")
 
     def write(self, piece: bytes) -> None:
         """The first piece of a run replaces the earlier output. The journal is always ahead of the file."""
@@ -96,7 +97,7 @@ class Job:
             else:
                 intact = migration.import_output(file, self._table, self.journal, lambda r: request_key(client, r))
         if not intact:
-            raise KevError(f"{self._out} has been changed since the batch wrote it. {ELSEWHERE}")
+            raise KevError(f"{self._out} has been changed since it was written, or its journal is lost. {ELSEWHERE}")
         if self.journal.earlier and (job["input"] is None or job["input"] != earlier["input"]):
             records = (row for row in self._table.records() if isinstance(row, Record))
             if not any(self.journal.find(request_key(client, record)) for record in records):

@@ -49,20 +49,20 @@ class Journal:
 
     def add(self, request: str, response: dict[str, Any]) -> None:
         self._database.execute("INSERT OR IGNORE INTO answers VALUES (?, ?)", (request, json.dumps(response)))
-        self.commit()
 
     def add_piece(self, piece: bytes) -> None:
         self._database.execute("INSERT INTO pieces VALUES (?, ?)", (len(piece), crc32(piece)))
 
     def wrote(self, file: BinaryIO) -> bool:
         """Whether the file holds the pieces, or a beginning of them."""
-        sizes = self._database.execute("SELECT size, checksum FROM pieces ORDER BY rowid")
-        for size, checksum in sizes:
+        size = 0
+        for size, checksum in self._database.execute("SELECT size, checksum FROM pieces ORDER BY rowid"):
             if len(piece := file.read(size)) < size:
                 return not piece.endswith((b"\r\n", b"}\n"))  # torn, and not a record that was edited shorter
             if crc32(piece) != checksum:
                 return False
-        return not file.read(1)
+        # A finished run ends with an empty piece. An unfinished one may have lost its last pieces to a power cut.
+        return size > 0 or not file.read(1)
 
     def forget_pieces(self) -> None:
         self._database.execute("DELETE FROM pieces")

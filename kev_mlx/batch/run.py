@@ -119,6 +119,8 @@ def _answer(table: Table, client: Client, journal: Journal | None, result: Batch
                 if journal and is_new and isinstance(row, Record):
                     journal.add(request_key(client, row), outcome)
             yield row, outcome
+            if journal:
+                journal.commit()  # a workbook's rows are not written, and so not committed, until the end
             advance(1)
 
 

@@ -43,8 +43,9 @@ def batch(
     counts_file = json and ResultFile(json, ResultKind.json("a batch's counts", "answered", "failed"), [data])
     try:
         result = answer_file(data, out, format=format, thresholds=thresholds, **reading, **asking)
-    except KeyboardInterrupt:
-        say("Interrupted." + " The same command resumes." * bool(out))
+    except (KeyboardInterrupt, OSError):  # such as a full disk
+        if out and out.exists():
+            say("Stopped, and the answers so far are kept. The same command resumes.")
         raise
     kept = f", {result.resumed:,} of them in an earlier run" * bool(result.resumed)
     say(f"Answered {result.answered:,} of {result.rows:,} rows{kept}, in {result.seconds:.1f} s.")

@@ -88,9 +88,8 @@ def open_workbook(source: Source, tab: str | None, names: Names) -> Sheet:
                 chosen = [about.name for about in tabs if about.visible == SheetVisibleEnum.Visible]
             else:
                 chosen = [about.name for about in tabs if loosely(about.name) == loosely(tab)]
-            filled = [
-                sheet for name in chosen if (sheet := book.get_sheet_by_name(name, load_merged_cells=False)).height
-            ]
+            sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in chosen)
+            filled = [sheet for sheet in sheets if sheet.height]
     except CalamineError as error:
         raise KevError(f"{source.name} cannot be read as a workbook: {error}.") from None
     if len(filled) > 1:  # notes and summaries do not have the columns

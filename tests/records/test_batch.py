@@ -244,6 +244,17 @@ def test_an_output_that_somebody_has_edited_is_kept(run, command, edit):
     assert out.read_bytes() == edited
 
 
+def test_only_an_unfinished_output_may_be_ahead_of_its_journal(run, command, server):
+    server.interfere = lambda body: body["state"] == "Last" and (401, {}, "no")
+    run(*command, "--out", out := Path("out.csv"), status=1)
+    out.write_bytes(out.read_bytes() + b"6,4,Last,billing")  # as after a power cut
+    server.interfere = lambda body: None
+    run(*command, "--out", out, status=3)
+    assert [row["id"] for row in read_csv(out)] == ["1", "2", "3", "4"]
+    out.write_bytes(out.read_bytes() + b"A note\r\n")
+    assert "has been changed" in run(*command, "--out", out, status=1).err
+
+
 def test_a_workbook_keeps_text_as_text_and_survives_an_outage(run, server):
     texts = ["=1+1", "http://example.test", "<r><t>x</t></r>", "0017", "_x0041_\x07"]
     Path("in.csv").write_text("\n".join(["text", *texts]))
