@@ -78,11 +78,12 @@ class Job:
             "whole_rows": table.whole_rows,
         }
         changed = _differences(earlier, job) if "format" in earlier else migration.differences(earlier, job)
-        if changed and self._begun:
+        has_answers = self.journal.earlier or "format" not in earlier  # a run may have failed at its first row
+        if changed and self._begun and has_answers:
             raise KevError(f"{self._out} belongs to a batch that differs in: {', '.join(changed)}. {ELSEWHERE}")
         if changed:
             self.journal.forget_answers()
-        elif self._begun:
+        if self._begun:
             self._take_over(earlier, job, client)
         self.journal.commit()
         self._job_file.write(json.dumps(job, indent=2) + "\n")

@@ -229,6 +229,13 @@ def test_a_grown_export_costs_only_its_new_and_changed_rows(run, command, server
     assert read(name) == read(f"fresh-{name}")
 
 
+def test_a_run_that_answered_nothing_does_not_claim_the_output(run, command, server):
+    server.interfere = lambda body: body["model"] == "mistyped" and (404, {}, "no such model")
+    run(*command, "--out", "out.csv", "--url-model", "mistyped", status=1)
+    run(*command, "--out", "out.csv", status=3)
+    assert [bool(row["team.answer"]) for row in read_csv("out.csv")] == [True, False, True, True]
+
+
 def test_deleting_the_output_starts_again(run, command, server):
     run(*command, "--out", "out.csv", status=3)
     Path("out.csv").unlink()
