@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from kev_convert import resolve, save_calibrated
 from kev_convert.files import ResultFile, ResultKind, require_vacant
-from kev_mlx.calibration.answers import collect_answers
+from kev_mlx.calibration.answers import Answers, collect_answers
 from kev_mlx.calibration.choosing import TOO_FEW_ERRORS, Calibration, choose_calibration
 from kev_mlx.clients import ClientOptions, Options, split_options
 from kev_mlx.clients.local import LocalModel
@@ -16,6 +16,7 @@ from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError, ModelChangedError
 from kev_mlx.evaluation.answering import identify
 from kev_mlx.evaluation.metrics import headline_only
+from kev_mlx.evaluation.saved import Setup, is_run, read_run
 from kev_mlx.kev import Kev
 from kev_mlx.loading import default_model
 from kev_mlx.records import Data
@@ -34,8 +35,13 @@ def calibrate(
 ) -> Calibration:
     """Fit one temperature and a local calibration to labelled rows, and choose between them by held-out log loss.
 
-    `out` is a new folder for a copy of the model that carries the choice, and `save` a file for the figures.
+    `data` is a file, rows in memory, or a saved run. `out` is a new folder for a copy of the model that carries the
+    choice, and `save` a file for the figures.
     """
+    if is_run(data):
+        if out or any(options.values()):
+            raise KevError(f"{data} is a saved run, which is not answered again and holds no model. Give it alone.")
+        return _calibrate_run(Path(str(data)), save)
     reading, asking = split_options(options)
     if out:
         if asking.get("url"):
@@ -54,13 +60,25 @@ def calibrate(
             raise KevError(f"{client.name} is a fitted model, which `fit` has calibrated. Calibrate its parent.")
         fit = choose_calibration(collect_answers(client, dataset.name, records), one_temperature)
         about = identify(client, records) | {"data": dataset.name, "records_set_aside": len(dataset) - len(records)}
-    if figures:
-        figures.write(to_json(about | fit.figures(), indent=2) + b"\n")
-    fit = replace(fit, about=about)
+    fit = _record(fit, about, figures)
     if out:
         assert isinstance(client, LocalModel)
         _save(fit, client.kev, asking, Path(out), sources)
     return fit
+
+
+def _calibrate_run(path: Path, save: str | Path | None) -> Calibration:
+    """A saved run has no hidden rows, so it gets one temperature."""
+    figures, run = ResultFile(Path(save), SAVED_CALIBRATION, [path]) if save else None, read_run(path)
+    questions, about = headline_only(run.rows), run.model_dump(include=set(Setup.model_fields) - {"wordings"})
+    about["records_set_aside"] = len({question.line for question in run.rows if not question.headline})
+    return _record(choose_calibration(Answers(questions, questions, [])), about, figures)
+
+
+def _record(fit: Calibration, about: dict[str, Any], figures: ResultFile | None) -> Calibration:
+    if figures:
+        figures.write(to_json(about | fit.figures(), indent=2) + b"\n")
+    return replace(fit, about=about)
 
 
 def _save(fit: Calibration, measured: Kev, asking: ClientOptions, out: Path, sources: list[Path]) -> None:

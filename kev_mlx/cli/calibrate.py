@@ -6,10 +6,16 @@ from typing import Annotated
 from typer import Option
 
 from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
+from kev_mlx.errors import KevError
 
 OneTemperature = Annotated[
     bool, Option("--one-temperature", help="Never choose a local calibration, which upstream Kev cannot load.")
 ]
+
+
+def _refuse_rows(rows: str | None) -> None:
+    if rows:
+        raise KevError("--rows takes upstream's rows.json. Give the labelled data, or a run saved by `eval --json`.")
 
 
 @with_groups
@@ -18,6 +24,7 @@ def calibrate(
     out: Annotated[Path | None, Option(metavar="DIR", help="Save a copy of the model that carries the fit.")] = None,
     one_temperature: OneTemperature = False,
     json: Json = None,
+    rows: Annotated[str | None, Option(hidden=True, is_eager=True, callback=_refuse_rows)] = None,
     *,
     reading: Reading,
     asking: Asking,
@@ -30,15 +37,20 @@ def calibrate(
     """
     from kev_mlx.calibration.run import calibrate
     from kev_mlx.reports.calibration import print_calibration
+    from kev_mlx.reports.table import print_text
 
     fit = calibrate(data, out, one_temperature=one_temperature, save=json, **reading, **asking)
     print_calibration(fit)
+    settings = fit.about.get("settings", {})
     if out:
-        print(f"Saved the model with this calibration as {out}.")
+        print_text(f"Saved the model with this calibration as {out}.")
     elif fit.local:
-        print("To use it, save a copy with --out.")
-    elif fit.safe and fit.about["settings"]["temperature"] is None:
-        print("The server does not give its temperature, so this one is a factor: use p ** (1 / T), renormalised.")
+        print_text("To use it, save a copy with --out.")
+    elif fit.safe and settings.get("temperature") is None:
+        print_text("The server does not give its temperature, so this one is a factor: use p ** (1 / T), renormalised.")
     elif fit.safe:
-        ending = "." if "url" in asking else " or save a copy with --out."
-        print(f"To use it, set KEV_TEMPERATURE={fit.temperature:.4f}{ending}")
+        ending = " or save a copy of the model with --out." if "dtype" in settings and "url" not in asking else "."
+        print_text(f"To use it, set KEV_TEMPERATURE={fit.temperature:.4f}{ending}")
+    measured = [f"--orders {settings['orders']}"] if (settings.get("orders") or 1) > 1 else []
+    if measured := measured + ["KEV_DATE_FACTS=1"] * bool(settings.get("date_facts")):
+        print_text(f"It was measured with {' and '.join(measured)}, so use the model in the same way.")

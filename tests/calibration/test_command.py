@@ -45,3 +45,13 @@ def test_a_servers_temperature_is_undone_before_the_fit(run, server):
     server.card = {"name": "jev-latest", "temperature": 0.5}
     run("calibrate", "data.jsonl", "--url", server.url, "--json", "out.json")
     assert (results()["shipped_temperature"], results()["temperature"]) == (0.5, 1.0)
+
+
+def test_a_saved_run_gives_the_same_temperature_without_the_model(run, data):
+    run("eval", data, "--json", "run.json", "--order-check", 0, "--orders", 2, *TINY)
+    run("calibrate", data, "--json", "live.json", "--orders", 2, *TINY)
+    assert "measured with --orders 2" in run("calibrate", "run.json", "--json", "out.json").out
+    assert results()["fold_temperatures"] == results("live.json")["fold_temperatures"]
+    assert results()["after"] == approx(results("live.json")["after"], abs=1e-4)
+    assert "holds no model" in run("calibrate", "run.json", "--out", "fitted", status=1).err
+    assert "saved by `eval --json`" in run("calibrate", "--rows", "rows.json", status=1).err

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import import_module
 from itertools import permutations
 from pathlib import Path
 
@@ -71,3 +72,14 @@ def test_the_generator_writes_labelled_data(tmp_path):
 def test_loading_it_says_that_it_is_not_kev(capsys):
     kev_mlx.load("demo")
     assert "not Kev" in capsys.readouterr().err
+
+
+def test_its_recipe_still_makes_a_model(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    script = import_module("make_demo")
+    stages = list(script.STAGES.items())[:2]
+    monkeypatch.setattr(script, "STAGES", {name: (make, 3, recipe) for name, (make, _, recipe) in stages})
+    monkeypatch.setattr(script, "HELD_OUT", 2)
+    script.main(tmp_path / "new")
+    assert {path.name for path in (tmp_path / "new").iterdir()} == {path.name for path in DEMO_FOLDER.iterdir()}
+    assert set(kev_mlx.load(tmp_path / "new").decide(**EXAMPLE).answers) == set(QUESTIONS)
