@@ -39,3 +39,10 @@ def stand_in(shared):
     if not STAND_IN_BASE:
         pytest.skip("KEV_MLX_TRAINED_BASE is not set")
     return SimpleNamespace(model=shared / "trained" / "checkpoint", base=Path(STAND_IN_BASE).resolve())
+
+
+@pytest.fixture(scope="module", params=["chromium", "webkit"])
+def page(request):
+    """A browser's one page."""
+    with import_module("tests.support.browser").open_browser(request.param) as page:
+        yield page

@@ -1,189 +1,174 @@
-// Connects the form, the server and the answers.
+// Draws the page from its state, and does what the buttons ask.
 
-import { answerCard } from "./answers.js";
-import * as editor from "./editor.js";
-import { PRESETS } from "./presets.js";
-import { asCurl, asJson, asPython } from "./writing.js";
+import { drawAnswers } from "./answers.js";
+import { $, children, element, show } from "./dom.js";
+import { drawForm, fieldOf, listenToForm } from "./form.js";
+import { placeProblems, readForm } from "./request.js";
+import { ROOT, call, checkServer } from "./server.js";
+import { KEY_NOTE, asCurl, asJson, asPython } from "./snippets.js";
+import { chosenCard, drawWith, edit, form, state, update } from "./state.js";
 
-const $ = (selector) => document.querySelector(selector);
-const ROOT = new URL(".", location.href).href.slice(0, -1);
-const RECONNECT_MS = 1000;
-const ORDERS = 8;
+const STATUS_INTERVAL_MS = 2000;
+const ORDERS = 24; // every order of four options
 
-let key = ""; // kept in this page's memory only
-let cards = [];
-let asking = new AbortController();
-let reconnecting;
+const currentForm = () => readForm(form(), chosenCard()?.run ?? "kev-latest");
+const isCurrent = (request) => asJson(request) === asJson(currentForm().request);
 
-async function call(path, options = {}) {
-  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(ROOT + path, { headers, ...options }).catch(() => {
-    throw new Error("The server cannot be reached.");
+function draw() {
+  const { asking, answer, snippet } = state;
+  const error = state.error && isCurrent(state.error.request) ? state.error : null;
+  drawServer();
+  drawForm([...(state.checked ? currentForm().problems : []), ...(error?.problems ?? [])]);
+  drawAnswers(answer, answer && whyOld(answer), checkOrder);
+  drawProgress();
+  show($("#error"), error?.message);
+  $("#empty").hidden = Boolean(answer || asking || error);
+  $("#snippet").hidden = !snippet;
+  show($("#snippet pre"), snippet?.code);
+  show($("#snippet figcaption"), snippet?.caption);
+}
+
+function drawServer() {
+  const { status, message, keyRefused, cards } = state.server;
+  const wasLocked = !$("#unlock").hidden;
+  $("#status").className = status;
+  show($("#status"), { connecting: "Connecting…", ready: chosenCard()?.where, locked: "Locked", down: message }[status]);
+  children($("#model"), cards.length, () => element("option")).forEach((option, index) => {
+    option.value = option.textContent = cards[index].run;
   });
-  const body = await response.json().catch(() => ({ detail: { message: `The server answered ${response.status}.` } }));
-  if (response.ok) return { body, headers: response.headers };
-  if (response.status === 401) askForKey();
-  const problems = [body.detail].flat().map(({ loc = [], msg, message }) => {
-    return message ?? [loc.slice(1).join("."), msg].filter(Boolean).join(": ");
-  });
-  throw Object.assign(new Error(problems.join("\n")), { status: response.status });
+  $("#model").hidden = !cards.length;
+  $("#model").value = chosenCard()?.run;
+  show($("#demo"), chosenCard()?.warning);
+  show($("#wrong-key"), status === "locked" && keyRefused && "That key was not accepted.");
+  if (wasLocked && status === "ready" && $("#unlock").contains(document.activeElement)) $("#state").focus();
+  $("#unlock").hidden = status !== "locked";
+  if (!wasLocked && status === "locked") $("#key").focus();
 }
 
-function askForKey() {
-  $("#unlock").hidden = false;
-  $("#wrong-key").textContent = key ? "That key was not accepted." : "";
-  $("#key").focus();
-  $("#key").select();
+function drawProgress() {
+  const { asking } = state;
+  $("#results").setAttribute("aria-busy", Boolean(asking));
+  $("#working").hidden = !asking;
+  show($("#elapsed"), asking && `Asking… ${Math.floor((performance.now() - asking.began) / 1000)} s`);
 }
 
-async function connect() {
-  clearTimeout(reconnecting);
-  try {
-    const { models } = (await call("/v1/models")).body;
-    cards = [...new Map(models.map((card) => [card.run, card])).values()];
-    $("#model").replaceChildren(...cards.map(({ run }) => new Option(run, run)));
-    $("#model").hidden = false;
-    if ($("#unlock").contains(document.activeElement)) $("#state").focus();
-    $("#unlock").hidden = true;
-    showModel();
-  } catch (error) {
-    $("#status").textContent = { 401: "Locked", 503: "Loading the model…" }[error.status] ?? error.message;
-    if (error.status !== 401) reconnecting = setTimeout(connect, RECONNECT_MS);
-  }
+function whyOld({ request, card }) {
+  const now = chosenCard() ?? card;
+  if (now.run !== card.run) return `they are from ${card.run}, not ${now.run}. Ask again.`;
+  if (now.fingerprint !== card.fingerprint) return `${card.run} has been changed since. Ask again.`;
+  return isCurrent({ ...request, model: currentForm().request.model }) ? "" : "the form has changed since. Ask again.";
 }
 
-function showModel() {
-  const { demo, description, bits, dtype, device } = cards[$("#model").selectedIndex];
-  $("#status").className = "ready";
-  $("#status").textContent = `${bits ? `${bits}-bit` : dtype} on the ${device === "cpu" ? "CPU" : "GPU"}`;
-  $("#demo").hidden = !demo;
-  $("#demo").textContent = description;
+// The form's request, or null once its first problem has the focus.
+function checkedRequest() {
+  const { request, problems } = currentForm();
+  update({ checked: problems.length > 0 });
+  if (problems.length) fieldOf(problems[0]).focus();
+  return problems.length ? null : request;
 }
 
-const readRequest = () => ({ model: $("#model").value || "kev-latest", ...editor.read() });
-
-function showError(error) {
-  $("#error").hidden = !error;
-  $("#error").textContent = error?.message;
-  if (error && error.status !== 401) $("#error").scrollIntoView({ block: "nearest" });
+// The card of the model that gave this response, which the page may not have heard of yet.
+async function answeringCard(headers) {
+  const run = decodeURIComponent(headers.get("x-kev-model"));
+  const fingerprint = headers.get("x-kev-fingerprint");
+  const find = () => state.server.cards.find((card) => card.run === run && card.fingerprint === fingerprint);
+  if (!find()) await checkServer();
+  return find() ?? { run, fingerprint, warning: "" };
 }
 
 async function ask() {
-  asking.abort();
-  const { signal } = (asking = new AbortController());
-  $("#results").ariaBusy = "true";
-  showError(null);
+  const request = checkedRequest();
+  if (!request) return;
+  state.asking?.controller.abort();
+  const asking = { began: performance.now(), controller: new AbortController() };
+  update({ asking, error: null });
+  let outcome;
   try {
-    const request = readRequest();
-    const began = performance.now();
-    const { body, headers } = await call("/v1/systemone", { method: "POST", body: asJson(request), signal });
-    if (signal.aborted) return;
-    showFacts(body, Number(headers.get("x-kev-cached-tokens")), performance.now() - began);
-    showAnswers(request, body);
-  } catch (error) {
-    if (signal.aborted) return;
-    clearAnswers();
-    showError(error);
+    const { body, headers } = await call("/v1/systemone", { body: asJson(request), signal: asking.controller.signal });
+    const facts = { cachedTokens: Number(headers.get("x-kev-cached-tokens")), totalMs: performance.now() - asking.began };
+    outcome = { answer: { request, response: body, card: await answeringCard(headers), orderChecks: new Map(), ...facts } };
+  } catch ({ message, details = [] }) {
+    outcome = { answer: null, error: { request, message, problems: placeProblems(details, request) } };
+    checkServer();
   }
-  $("#results").ariaBusy = "false";
-}
-
-function showFacts({ latency_ms: modelMs, usage, truncated }, cachedTokens, totalMs) {
-  const number = (value) => Math.round(value).toLocaleString("en");
-  const fact = (textContent, className = "") => Object.assign(document.createElement("span"), { textContent, className });
-  $("#facts").replaceChildren(
-    fact(`${number(totalMs)} ms (model ${number(modelMs)})`),
-    fact(`${number(usage.input_tokens)} tokens`),
-    cachedTokens ? fact(`cache used: ${number(cachedTokens)} tokens`, "good") : fact("cache not used"),
-    ...(truncated ? [fact("state truncated", "warn")] : []),
-  );
-}
-
-function showAnswers(request, response) {
-  const permute = (id) => async () => {
-    const body = `{"request": ${asJson(request)}, "question": ${JSON.stringify(id)}, "n_perm": ${ORDERS}}`;
-    return (await call("/v1/systemone/permute", { method: "POST", body })).body;
-  };
-  const answers = request.questions.map((question) => {
-    return answerCard(question, response.answers[question.id], permute(question.id));
-  });
-  $("#answers").replaceChildren(...answers);
-  $("#results").classList.remove("stale");
-  $("#raw").hidden = false;
-  $("#raw pre").textContent = JSON.stringify(response, null, 2);
-  const { top, bottom } = answers[0].getBoundingClientRect();
+  if (state.asking !== asking) return;
+  update({ asking: null, ...outcome });
+  const { top, bottom } = ($(".answer") ?? $("#error")).getBoundingClientRect();
   if (top < 0 || bottom > innerHeight) $("#results").scrollIntoView();
 }
 
-function clearAnswers() {
-  $("#answers").replaceChildren();
-  $("#facts").replaceChildren();
-  $("#raw").hidden = true;
+function cancel() {
+  state.asking?.controller.abort();
+  update({ asking: null });
+}
+
+async function checkOrder(id) {
+  const { request, card, orderChecks } = state.answer;
+  const body = `{"request": ${asJson(request)}, "question": ${JSON.stringify(id)}, "n_perm": ${ORDERS}, "distinct": true}`;
+  orderChecks.set(id, {});
+  update();
+  try {
+    const response = await call("/v1/systemone/permute", { body });
+    const sameModel = response.headers.get("x-kev-fingerprint") === card.fingerprint;
+    orderChecks.set(id, sameModel ? response.body : { error: "The model has been changed since this answer. Ask again." });
+  } catch (error) {
+    orderChecks.set(id, { error: error.message });
+  }
+  update();
 }
 
 async function copy(language) {
-  let code;
-  try {
-    code = { curl: asCurl, Python: asPython }[language](readRequest(), ROOT, key || !$("#unlock").hidden);
-  } catch (error) {
-    return showError(error);
-  }
-  showError(null);
-  $("#snippet").hidden = false;
-  $("#snippet pre").textContent = code;
-  $("#snippet").scrollIntoView({ block: "nearest" });
+  const request = checkedRequest();
+  if (!request) return;
+  const needsKey = Boolean(state.key) || state.server.status === "locked";
+  const code = { curl: asCurl, Python: asPython }[language](request, ROOT, needsKey);
+  let copied = true;
   try {
     await navigator.clipboard.writeText(code);
-    $("#snippet figcaption").textContent = `Copied as ${language}`;
   } catch {
-    getSelection().selectAllChildren($("#snippet pre")); // a page on plain HTTP has the clipboard only on localhost
-    $("#snippet figcaption").textContent = "Selected, for you to copy";
+    copied = false; // a page on plain HTTP has the clipboard only on localhost
   }
+  const caption = `${copied ? `Copied as ${language}` : "Selected, for you to copy"}. ${needsKey ? KEY_NOTE : ""}`;
+  update({ snippet: { code, caption } });
+  $("#snippet").scrollIntoView({ block: "nearest" });
+  if (!copied) getSelection().selectAllChildren($("#snippet pre"));
 }
 
-function edited(presetButton) {
-  for (const button of $("#presets").querySelectorAll("button")) button.ariaPressed = button === presetButton;
-  $("#results").classList.add("stale");
-  $("#snippet").hidden = true;
-  editor.refresh();
+async function unlock() {
+  if (!$("#unlock").reportValidity()) return;
+  update({ key: $("#key").value.trim(), error: null });
+  await checkServer();
+  if (state.server.status === "locked") $("#key").select();
 }
 
-for (const preset of PRESETS) {
-  const button = Object.assign(document.createElement("button"), { type: "button", textContent: preset.name });
-  button.onclick = () => {
-    asking.abort();
-    $("#results").ariaBusy = "false";
-    editor.fill(preset);
-    edited(button);
-    clearAnswers();
-    showError(null);
+async function watchServer() {
+  if (!document.hidden) await checkServer();
+  setTimeout(watchServer, STATUS_INTERVAL_MS);
+}
+
+function onSubmit(selector, action) {
+  $(selector).onsubmit = (event) => {
+    event.preventDefault();
+    action();
   };
-  $("#presets").append(button);
 }
-for (const button of document.querySelectorAll("[data-add]")) button.onclick = () => editor.addBlankQuestion(button.dataset.add);
+
+listenToForm();
+onSubmit("#request", ask);
+onSubmit("#unlock", unlock);
 for (const button of document.querySelectorAll("[data-copy]")) button.onclick = () => copy(button.dataset.copy);
-$("#request").oninput = () => edited();
-$("#request").onsubmit = (event) => {
-  event.preventDefault();
-  ask();
-};
-$("#unlock").onsubmit = (event) => {
-  event.preventDefault();
-  key = $("#key").value.trim();
-  showError(null);
-  connect();
-};
-$("#model").onchange = () => {
-  showModel();
-  edited();
-};
-addEventListener("resize", editor.refresh);
-addEventListener("keydown", (event) => {
+$("#cancel").onclick = cancel;
+$("#model").onchange = ({ target }) => edit((draft) => (draft.model = target.value));
+addEventListener("keydown", async (event) => {
   if (event.key !== "Enter" || !(event.metaKey || event.ctrlKey)) return;
   event.preventDefault();
-  ask();
+  if (state.server.status === "locked") await unlock();
+  if (state.server.status !== "locked") ask();
 });
+addEventListener("pageshow", draw); // after Back, a browser may put its own idea of the form into the fields
+document.addEventListener("visibilitychange", checkServer);
 if (navigator.userAgent.includes("Mac")) $("#shortcut").textContent = "⌘ ↵";
 
-$("#presets button").click();
-connect();
+drawWith(draw);
+setInterval(() => state.asking && drawProgress(), 250);
+watchServer();

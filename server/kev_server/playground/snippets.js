@@ -27,25 +27,41 @@ export function asJson({ model, state, isJson, questions }) {
 }`;
 }
 
+export const KEY_NOTE = "Set KEV_API_KEY to the key of this server first.";
+
+// The body goes in on standard input, since an argument's length is limited. No line of JSON is a bare word.
 export function asCurl(request, root, needsKey) {
-  const word = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  return [
-    `curl ${word(`${root}/v1/systemone`)}`,
-    ...(needsKey ? ['-H "Authorization: Bearer $KEV_API_KEY"'] : []),
+  const command = [
+    `curl '${root.replaceAll("'", "%27")}/v1/systemone'`,
+    // An interactive zsh reads no comments, so the note is the shell's message for a variable that is not set.
+    ...(needsKey ? [`-H "Authorization: Bearer \${KEV_API_KEY:?${KEY_NOTE}}"`] : []),
     "-H 'Content-Type: application/json'",
-    `-d ${word(asJson(request))}`,
-  ].join(" \\\n  ");
+    "--data-binary @- <<'REQUEST'",
+  ];
+  return `${command.join(" \\\n  ")}\n${asJson(request)}\nREQUEST\n`;
+}
+
+// The SDK takes no null, number or boolean as a state. Kev reads each as the text that stands in for it here.
+function pythonState(state, isJson) {
+  if (!isJson) return quoted(state);
+  const value = JSON.parse(state);
+  const loaded = `json.loads(r"""\n${state.trim()}\n""")`; // JSON never holds three quotes in a row
+  if (value === null) return '""';
+  return ["number", "boolean"].includes(typeof value) ? `str(${loaded})` : loaded;
 }
 
 export function asPython({ model, state, isJson, questions }, root, needsKey) {
   const imports = [isJson && "import json\n", needsKey && "import os\n"].filter(Boolean).join("");
-  const value = isJson ? `json.loads(r"""\n${state.trim()}\n""")` : quoted(state); // JSON never holds three quotes in a row
   return `${imports}from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk
 
-client = TypeSafeClient(base_url=${quoted(root)}, api_key=${needsKey ? 'os.environ["KEV_API_KEY"]' : '"unused"'})
+${needsKey ? `# ${KEY_NOTE}\n` : ""}client = TypeSafeClient(
+    base_url=${quoted(root)},
+    api_key=${needsKey ? 'os.environ["KEV_API_KEY"]' : '"unused"'},
+    timeout=600,  # a long state needs more than the default 10 s
+)
 response = client.system_one(
     model=${quoted(model)},
-    state=${value},
+    state=${pythonState(state, isJson)},
     questions=${questionsText(questions, "    ", "None")},
 )
 print(response.model_dump_json(indent=2))
