@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from kev_convert import Manifest
 from kev_mlx.engine import Engine
@@ -23,6 +23,9 @@ from kev_mlx.protocol.request import MAX_ORDERS, Choice, PermuteRequest, Request
 from kev_mlx.protocol.response import PermuteResponse, Response, Stage
 from kev_mlx.result import PreparedRequest, Result
 from kev_mlx.settings import Settings
+
+if TYPE_CHECKING:
+    from kev_server.transport import InProcessTransport
 
 RequestLike = Request | Mapping[str, Any]
 # A stream queues a group of requests at once, so that they fill many passes, and the next group before that one ends.
@@ -97,6 +100,12 @@ class Kev:
     def permute(self, request: PermuteRequest | Mapping[str, Any]) -> PermuteResponse:
         """Answer one choice question in several option orders, as `/v1/systemone/permute` does."""
         return self.run([self.prepare_permute(request)])[0].permute_response()
+
+    def transport(self) -> "InProcessTransport":
+        """For `TypeSafeClient(api_key="…", transport=kev.transport())` and the async client: no server, no socket."""
+        from kev_server.transport import InProcessTransport
+
+        return InProcessTransport(self)
 
     def close(self) -> None:
         """Free the weights and the caches. Requests that are still waiting fail."""

@@ -23,7 +23,7 @@ class EmbeddingFile:
         self.shape, self.dtype = tensor.shape, tensor.dtype
         self._tensor, self._digest = tensor, digest
         self._descriptor = os.open(tensor.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # an atexit handler may still read it
         self._sound = FileVersion.of(self._descriptor)  # the last version known to hold this model
         self._replaced: FileVersion | None = None  # the last one known not to
         self._copy: Array | None = None

@@ -2,9 +2,11 @@
 
 import sys
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
 
+import kev_mlx
 from kev_mlx.cli.ask import ask
 from kev_mlx.cli.batch import batch
 from kev_mlx.cli.bench import bench
@@ -30,7 +32,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.callback()(require_mlx)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kev-mlx {kev_mlx.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    require_mlx()
+
+
 app.command()(serve)
 app.command()(ask)
 app.command()(batch)

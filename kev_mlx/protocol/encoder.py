@@ -26,7 +26,6 @@ DELIMITERS = ("<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>"
 CONTROL_TOKEN = re.compile(r"<\|([A-Za-z0-9_]+)\|>")
 THROUGH_DIGITS = re.compile(r"([^0-9]*)([0-9]*)")
 REMEMBERED_LENGTH = 512  # instructions and options this short tend to recur from request to request
-BLOCKING_LENGTH = 1024  # a text this short is tokenized sooner than the interpreter lock could change hands
 
 
 class Branch(NamedTuple):
@@ -153,7 +152,6 @@ def _escaped(text: str) -> str:
 
 
 def _tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Only the batch call releases the interpreter lock."""
-    if len(text) <= BLOCKING_LENGTH:
-        return list(tokenizer.encode(text, add_special_tokens=False).ids)
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    """The batch call is the quickest, even for one text, and the only one that releases the interpreter lock."""
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids

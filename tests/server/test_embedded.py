@@ -17,7 +17,6 @@ from starlette.testclient import TestClient
 
 import kev_mlx
 from kev_server import create_app
-from kev_server.transport import InProcessTransport
 from tests.server.harness import ANSWER, KEY, NOUL, TICKET, refusal
 
 
@@ -69,7 +68,7 @@ def test_one_transport_serves_every_client_without_a_connection(kev, monkeypatch
         answers: Urgency
 
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It used the network"))
-    transport, answers = InProcessTransport(kev), expected(kev)
+    transport, answers = kev.transport(), expected(kev)
     options = {"api_key": "unused", "transport": transport, "base_url": "http://127.0.0.1:9/gateway"}
 
     def ask(_):
@@ -104,14 +103,14 @@ def test_one_transport_serves_every_client_without_a_connection(kev, monkeypatch
     ],
 )
 def test_transport_raises_the_servers_errors(kev, call, error):
-    client = sdk.TypeSafeClient(base_url="http://127.0.0.1:9", api_key="unused", transport=InProcessTransport(kev))
+    client = sdk.TypeSafeClient(base_url="http://127.0.0.1:9", api_key="unused", transport=kev.transport())
     with pytest.raises(error):
         client.system_one(**TICKET | call)
 
 
 def test_dropped_transport_ends_its_thread(kev):
     before = set(threading.enumerate())
-    transport = InProcessTransport(kev)
+    transport = kev.transport()
     [thread] = set(threading.enumerate()) - before
     del transport
     gc.collect()
