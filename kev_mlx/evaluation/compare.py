@@ -63,6 +63,8 @@ def compare(
         ]
         # Refuse sides that cannot be paired before a model runs.
         paired(*(side.scored if side else _blank(own) for side, own in zip(answered, datasets, strict=True)))
+        if saved := answered[0]:  # its lines are those of the file as it was
+            answered[0] = saved._replace(scored=paired(_blank(first), saved.scored)[1])
 
     with ExitStack() as opened:
         client = None

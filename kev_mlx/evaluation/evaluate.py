@@ -23,7 +23,7 @@ from kev_mlx.records.dataset import Dataset, read_labelled
 
 
 def evaluate(
-    data: Data,
+    data: Data | Evaluation,
     *,
     error_budget: float | None = None,
     groups: Mapping[str, Sequence[str]] | None = None,
@@ -34,18 +34,22 @@ def evaluate(
 ) -> Evaluation:
     """Measure how often a model is right on labelled rows, and find a threshold for each question.
 
-    `data` is a file, rows in memory, or a saved run, which is measured again without a model. `error_budget` is the
-    share of automated answers that may be wrong: 0.05, or the saved run's. `save` is where to write the run.
+    `data` is a file, rows in memory, or a saved run or `Evaluation`, which is measured again without a model.
+    `error_budget` is the share of automated answers that may be wrong: by default 0.05, or the earlier run's.
+    `order_check` is how many rows to ask again with their options reordered. `save` is where to write the run.
     """
     if error_budget is not None and not 0 < error_budget < 1:
         raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")
     sources = [Path(given) for given in (data, options.get("questions")) if isinstance(given, str | Path)]
+    sources += data.sources if isinstance(data, Evaluation) else ()
     out = ResultFile(Path(save), SAVED_RUN, sources) if save else None
     lock = dataset = None
-    if is_run(data):
+    if isinstance(data, Evaluation) or is_run(data):
         if extra := [name for name, value in {**options, "locked": locked}.items() if value]:
-            raise KevError(f"{data} is a saved run, which is not answered again. Leave out: {', '.join(extra)}.")
-        run = read_run(sources[0])
+            raise KevError(f"A saved run is not answered again. Leave out: {', '.join(extra)}.")
+        run, dataset = (
+            (data.run.model_copy(), data.dataset) if isinstance(data, Evaluation) else (read_run(sources[0]), None)
+        )
     else:
         reading, asking = split_options(options)
         dataset = read_labelled(data, **reading)

@@ -33,8 +33,9 @@ def check_order(
 ) -> OrderCheck | None:
     """Ask the choice questions of a sample of records again, in other orders. None if there are none."""
     eligible = [record for record in records if _choices(record)]
-    if not (sample := Random(0).sample(eligible, min(max_records, len(eligible)))):
+    if (size := min(max_records, len(eligible))) <= 0:
         return None
+    sample = Random(0).sample(eligible, size)
     original = {(one.line, one.question): one for one in scored}
     changed, shifts = set(), []
     for one in answer([other for seed, record in enumerate(sample) for other in _reordered(record, seed)]):

@@ -7,12 +7,13 @@ from dataclasses import replace
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import ScoredQuestion
 
+PLACE = ("line", "id", "source", "group", "task", "variant")
 Scored = Sequence[ScoredQuestion]
 Content = Callable[[ScoredQuestion], tuple[str, str]]
 
 
 def paired(reference: Scored, candidate: Scored) -> tuple[list[ScoredQuestion], list[ScoredQuestion]]:
-    """Both runs in one order, with the reference's sources, groups and tasks.
+    """Both runs in one order, with the reference's lines, ids, sources, groups and tasks.
 
     They must ask the same questions about the same states, with the same labels. The wording may differ.
     """
@@ -31,7 +32,7 @@ def paired(reference: Scored, candidate: Scored) -> tuple[list[ScoredQuestion], 
             raise _refusal(a, "is of another type, or has another number of levels, in the candidate")
         if a.label_key != b.label_key:
             raise _refusal(a, "has another label in the candidate")
-    alike = [replace(b, source=a.source, group=a.group, task=a.task, variant=a.variant) for a, b in pairs]
+    alike = [replace(b, **{name: getattr(a, name) for name in PLACE}) for a, b in pairs]
     return [a for a, _ in pairs], alike
 
 

@@ -37,7 +37,9 @@ class Run(Setup):
     unlabelled: dict[str, int] = {}  # rows without a label, by question
     skipped: int = 0  # rows with no text, or with a label that is no option
     groups: dict[str, list[str]] = {}  # of sources
-    error_budget: float = Field(DEFAULT_ERROR_BUDGET, validation_alias=AliasPath("recommendation", "error_budget"))
+    error_budget: float = Field(
+        DEFAULT_ERROR_BUDGET, gt=0, lt=1, validation_alias=AliasPath("recommendation", "error_budget")
+    )
     order_check: OrderCheck | None = None
     rows: list[ScoredQuestion] = Field(repr=False)
 

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from kev_mlx.evaluation.metrics import cuts
-from kev_mlx.evaluation.scored import ScoredQuestion
+from kev_mlx.evaluation.scored import ScoredQuestion, own_id
 from kev_mlx.protocol.response import DECIMALS, round_probabilities
 from kev_mlx.result import Doubles
 
@@ -105,7 +105,9 @@ def coverage_curve(scored: Sequence[ScoredQuestion]) -> CoverageCurve:
     """Over the probabilities as responses round them, since those are what a threshold is applied to."""
     sent = np.array([max(round_probabilities(one.keys, one.probabilities).values()) for one in scored])
     correct = np.array([one.correct for one in scored], float)
-    return CoverageCurve.of(sent, correct, [(one.source, one.group) for one in scored])
+    # Exports overlap, and a row that is there twice is no further evidence.
+    groups = [(one.source, own_id(one.group) or own_id(one.id) or one.group) for one in scored]
+    return CoverageCurve.of(sent, correct, groups)
 
 
 def recommend(scored: Sequence[ScoredQuestion], budget: float) -> Recommendation:

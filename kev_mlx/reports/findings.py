@@ -36,7 +36,9 @@ def percent(share: float | None) -> str:
     """Never 100% for less than all, nor 0% for more than none."""
     if share is None:
         return "–"
-    return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else f"{min(max(share, 0.001), 0.999):.1%}"
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
 
 
 def upper_bound(share: float) -> str:

@@ -126,6 +126,8 @@ def test_a_saved_run_is_measured_again_without_a_model(run, saved, evaluation, m
     run("eval", saved, "--error-budget", 0.3, "--json", "out.json", "--errors", "wrong.csv")
     loose = kev_mlx.evaluate("out.json").by_question["urgent"].recommendation
     assert (loose.error_budget, evaluation.by_question["urgent"].threshold) == (0.3, None)
+    assert loose == kev_mlx.evaluate(evaluation, error_budget=0.3).by_question["urgent"].recommendation
+    assert evaluation.run.error_budget == 0.05
     assert loose.in_sample.error_bound <= 0.3
     assert [row["id"] for row in read_sheet("wrong.csv")] == [one.id for one in evaluation.errors]
     assert "not answered again" in run("eval", saved, "--model", "demo", status=1).err
@@ -177,6 +179,15 @@ def test_options_are_matched_by_name_when_a_wording_reorders_or_adds_them(run, s
     found = kev_mlx.compare({"questions": TEAM}, {"questions": other}, iter(rows), columns=["text"], url=server.url)
     assert (found.overall.agreement, found.overall.mean_distance, found.reworded) == (1, 0, True)
     assert list(found.changes["team"].options) == ["billing", "shipping", "other"]
+
+
+def test_disagreements_quote_the_right_rows_of_a_file_sorted_since_the_run(saved, server):
+    rows = read_sheet(EXPORT)[::-1]
+    found = kev_mlx.compare(saved, {"url": server.url}, rows, questions=ROUTING)
+    assert len(found.largest_disagreements) == 10
+    for disagreement in found.largest_disagreements:
+        assert rows[disagreement.line - 1]["id"] == disagreement.id
+        assert rows[disagreement.line - 1]["body"] in found.states[disagreement.line]
 
 
 def test_other_rows_or_labels_are_refused_before_a_model_runs(run, saved, server):

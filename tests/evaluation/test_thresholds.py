@@ -45,6 +45,8 @@ def test_copies_within_a_group_are_no_further_evidence():
     assert recommend(copies, 0.05).threshold is None
     assert recommend(copies, 0.05).table[0].error_bound == approx(recommend(few, 0.05).table[0].error_bound)
     assert recommend([replace(one, group=one.id) for one in copies], 0.05).threshold == 0.99
+    exported_again = [replace(one, group=f"custom/{index}") for index, one in enumerate(few * 10)]
+    assert recommend(exported_again, 0.05).threshold is None
 
 
 @pytest.mark.parametrize("errors", [0, 1])
