@@ -28,7 +28,7 @@ class ServerProcess:
         environment = {**os.environ, "KEV_API_KEY": "", **(env or {})}
         self.key = environment["KEV_API_KEY"]
         self._log = NamedTemporaryFile(prefix="kev-mlx-serve-")  # noqa: SIM115  (closed on exit)
-        port = () if "--port" in arguments else ("--port", "0")
+        port = () if any(str(argument).startswith("--port") for argument in arguments) else ("--port", "0")
         self.process = subprocess.Popen(
             [*command, "serve", *port, *arguments], env=environment, stdout=self._log, stderr=self._log
         )

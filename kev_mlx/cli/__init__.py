@@ -16,9 +16,11 @@ from kev_mlx.cli.convert import convert
 from kev_mlx.cli.doctor import doctor
 from kev_mlx.cli.eval import evaluate
 from kev_mlx.cli.fit import fit
+from kev_mlx.cli.mcp import mcp
 from kev_mlx.cli.models import models
 from kev_mlx.cli.options import NoRepeatsGroup
 from kev_mlx.cli.serve import serve
+from kev_mlx.cli.service import service
 from kev_mlx.cli.train import train
 from kev_mlx.cli.upstream import TrainCommand
 from kev_mlx.errors import KevError
@@ -48,6 +50,8 @@ def _start(
 
 
 app.command()(serve)
+app.add_typer(service, name="service")
+app.command()(mcp)
 app.command()(ask)
 app.command()(batch)
 app.command("eval")(evaluate)

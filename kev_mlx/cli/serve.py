@@ -9,6 +9,8 @@ from typer import BadParameter, Option
 from kev_mlx.cli.options import MODEL_HELP, Base, Bits, Dtype, Orders
 from kev_server.config import HOST, PORT, QUEUE_TOKENS, Access, Address, read_key
 
+KEEP_ALIVE_SECONDS = 900  # of the commands that run in the background
+
 
 def _seconds(seconds: float | None) -> float | None:
     if seconds is not None and not seconds >= 0:

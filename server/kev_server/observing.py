@@ -1,6 +1,5 @@
 """What every request leaves behind: headers, one log line and metrics. None of it holds the request's text."""
 
-import logging
 import re
 import secrets
 import time
@@ -15,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kev_server.formats import error_response
+from kev_server.log import log
 from kev_server.metrics import Metrics
 
 REQUEST_IDS = ("x-typesafe-request-id", "x-request-id")  # OpenAI's SDKs read the second
@@ -22,8 +22,6 @@ MODEL, FINGERPRINT, CACHED_TOKENS, TIMING = "x-kev-model", "x-kev-fingerprint", 
 TRACE = "kev_server.trace"  # its key in the ASGI scope
 POLLED = ("/healthz", "/v1/models")  # by a balancer and by the playground; only their failures are logged
 PLAIN_ID = re.compile(r"[!-~]{1,128}")
-
-log = logging.getLogger("kev_server")
 
 
 @dataclass

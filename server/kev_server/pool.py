@@ -5,7 +5,6 @@ every answer is wholly one model's. Loading and closing block, and happen on thr
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -25,6 +24,7 @@ from kev_mlx.kev import Kev
 from kev_mlx.loading import cache_capacity, default_model, open_converted
 from kev_mlx.settings import Settings
 from kev_server.errors import UnknownModelError, unavailable
+from kev_server.log import log
 from kev_server.models import LoadedModel, ModelFacts, ModelSource, ServedModel
 from kev_server.names import MEANS_DEFAULT, is_release, name_models
 
@@ -32,8 +32,6 @@ TICK_SECONDS = 0.5
 SETTLE_SECONDS = 2.0  # a folder that has not changed for this long is no longer being written
 RELEASE_SECONDS = 10.0  # idle for this long, the server gives back the buffers that it kept for reuse
 CANNOT_LOAD = "The model could not be loaded. The server's log says why."
-
-log = logging.getLogger("kev_server")
 
 
 class ModelPool:

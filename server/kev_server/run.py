@@ -1,7 +1,6 @@
 """The process. uvicorn runs on a thread; the main one loads the models, takes signals and watches the worker."""
 
 import asyncio
-import logging
 import os
 import resource
 import signal
@@ -23,8 +22,8 @@ from kev_server.config import Access, Address
 from kev_server.connections import IDLE_SECONDS, drop_stalled_connections
 from kev_server.health import Health
 from kev_server.listening import listen, url_of
+from kev_server.log import log, start_logging
 from kev_server.models import ServedModel
-from kev_server.observing import log
 from kev_server.pool import ModelPool
 
 OPEN_FILES = 10_240  # macOS starts a process with 256, and one SDK client keeps up to 100 connections
@@ -36,7 +35,8 @@ FAILED_SECONDS = 1.5  # from the worker's death to the exit, for callers and hea
 def run(pool: ModelPool, address: Address, access: Access, queue_tokens: int) -> None:
     with listen(address) as listener:
         url, health = url_of(*listener.getsockname()[:2]), Health(pool, starting=True)
-        _prepare_process()
+        start_logging()
+        _raise_file_limit()
         server = _uvicorn(build_app(health, access, queue_tokens))
         http = Thread(target=asyncio.run, args=(_serve(server, listener),), name="http", daemon=True)
         http.start()
@@ -103,9 +103,7 @@ def _drain(health: Health, number: int, frame: FrameType | None) -> None:
     _on_signals(lambda number, frame: os._exit(128 + number))
 
 
-def _prepare_process() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
-    log.setLevel(logging.INFO)
+def _raise_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         most = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)

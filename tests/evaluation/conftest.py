@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kev_mlx.cli import main
-from kev_mlx.clients import remote
+from kev_mlx.clients import connection
 from tests.evaluation.material import MockServer
 
 
@@ -28,7 +28,7 @@ def run(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def new_server(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(connection, "FIRST_WAIT", 0.001)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     servers = []
     yield lambda: servers.append(MockServer()) or servers[-1]

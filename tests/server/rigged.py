@@ -1,6 +1,7 @@
 """The real command line, with a model that files in the folder RIG can hold up, slow down or break."""
 
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import kev_server.run
 from kev_mlx.cli import main
 from kev_mlx.engine.runner import Runner
 from kev_mlx.result import Result
+from kev_server import connections
 
 RIG = Path(os.environ["RIG"])
 
@@ -46,4 +48,15 @@ rig(kev_mlx.loading, "start_engine", lambda: wait_while("loading"))
 rig(Runner, "run", before_a_pass)
 rig(Result, "answers", lambda: raise_if("bug", KeyError))
 kev_server.run.STUCK_SECONDS = float(os.environ.get("RIG_STUCK_SECONDS", kev_server.run.STUCK_SECONDS))
+if seconds := float(os.environ.get("RIG_CONNECTION_SECONDS", 0)):
+    connections.IDLE_SECONDS = connections.READ_SECONDS = connections.READ_SECONDS_WHEN_STOPPING = seconds
+    connections.SWEEP_SECONDS = 0.1
+
+    def listen_with_little_buffer(address, listen=kev_server.run.listen):
+        """Connections inherit it. Otherwise the kernel would take megabytes of an unread response."""
+        listener = listen(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listener
+
+    kev_server.run.listen = listen_with_little_buffer
 main()

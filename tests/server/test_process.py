@@ -1,15 +1,19 @@
 """Starting, stopping and dying."""
 
-import plistlib
+import json
+import os
+import pty
 import signal
 import socket
+import subprocess
 
 import httpx2
+import psutil
 import pytest
-from typer.main import get_command
+from typesafe_sdk import TypeSafeClient
 
-from kev_mlx.cli import app
-from tests.server.harness import ANSWER, ROOT, TICKET, client_of, refusal
+from kev_bench.server_process import KEV_MLX
+from tests.server.harness import ANSWER, TICKET, client_of, refusal
 from tests.support import golden
 
 
@@ -39,6 +43,7 @@ def hub():
         ("--no-key", {"KEV_API_KEY": "k"}, "Remove one"),
         ("", {"KEV_API_KEY": "clé"}, "only ASCII"),
         ("", {"KEV_TEMPERATURE": "-1"}, "KEV_TEMPERATURE cannot be"),
+        ("--key-file /dev/null", {}, "holds no key"),
         ("--dtype half", {}, "dtype cannot be 'half'"),
     ],
 )
@@ -122,9 +127,67 @@ def test_stuck_worker_ends_the_process(start_rigged, tmp_path):
     waiting.close()
 
 
-def test_launchd_example_is_a_valid_command_on_the_default_address():
-    job = plistlib.loads((ROOT / "server" / "deploy" / "local.kev-mlx.plist").read_bytes())
-    _, name, *arguments = job["ProgramArguments"]
-    options = get_command(app).commands[name].make_context(name, arguments).params
-    assert (options["host"], options["port"], list(options["models"])) == ("127.0.0.1", 8009, ["4b"])
-    assert job["KeepAlive"]
+def test_sighup_reloads_even_while_starting_and_an_idle_model_unloads(start_rigged, tmp_path):
+    (tmp_path / "loading").touch()
+    server = start_rigged("--keep-alive", "0").listening()
+    server.process.send_signal(signal.SIGHUP)
+    (tmp_path / "loading").unlink()
+    server.wait_until(lambda: server.metric("kev_model_loads_total") == 2 and not server.metric("kev_model_loaded"))
+    with TypeSafeClient(base_url=server.url, api_key="unused") as sdk:
+        assert sdk.system_one(**TICKET).answers
+    server.process.send_signal(signal.SIGHUP)
+    server.wait_until(lambda: server.metric("kev_model_loads_total") == 4)
+    assert "Unloaded qwen2-lora" in server.log and "Traceback" not in server.log
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+
+
+def test_closing_its_terminal_stops_the_server(smallest):
+    terminal, its_end = pty.openpty()
+    with subprocess.Popen([*KEV_MLX, "serve", "--port", "0", *smallest], stderr=its_end) as server:
+        try:
+            os.close(its_end)
+            with open(terminal, "rb", buffering=0) as screen:  # noqa: PTH123
+                assert any(b"Ready on" in line for line in screen)
+            server.send_signal(signal.SIGHUP)  # as the shell does
+            assert server.wait(60) in (0, 120)  # 120 is Python's, for a standard stream that it cannot flush
+        finally:
+            server.kill()
+
+
+def test_clients_that_stall_are_dropped_and_cannot_keep_it_from_stopping(start_rigged):
+    server = start_rigged(RIG_CONNECTION_SECONDS="1.5").ready()
+    address = "127.0.0.1", server.port
+    many_long_ids = {f"{number:01000}": {"type": "noul"} for number in range(200)}
+    body = json.dumps({"state": "", "questions": many_long_ids}).encode()
+    request = b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+    def is_dropped(connection, trickle):
+        try:
+            connection.send(trickle)
+            return not connection.recv(1, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            return True
+
+    def leave_a_response_unread():
+        answered, connection = server.metric("kev_input_tokens_total"), socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.connect(address)
+        connection.sendall(request)
+        server.wait_until(lambda: server.metric("kev_input_tokens_total") > answered)
+        return connection
+
+    with socket.create_connection(address) as silent, socket.create_connection(address) as trickling:
+        trickling.send(b"GET /healthz HTTP/1.1\r\nx: ")
+        server.wait_until(lambda: is_dropped(silent, b""), seconds=30)
+        server.wait_until(lambda: is_dropped(trickling, b"x"), seconds=30)
+    with leave_a_response_unread() as deaf:
+        process = psutil.Process(server.process.pid)
+        peers = lambda: [connection.raddr for connection in process.net_connections()]  # noqa: E731
+        server.wait_until(lambda: deaf.getsockname() not in peers(), seconds=30)
+        assert 0 < len(b"".join(iter(lambda: deaf.recv(2**16), b""))) < len(body)
+    with leave_a_response_unread():
+        server.process.terminate()
+        assert server.process.wait(30) == 0
