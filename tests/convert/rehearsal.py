@@ -119,6 +119,7 @@ def main(shared, folder):
     repos = real_layout.write_repositories(shared, folder / "hub")
     with Hub(folder / "downloads") as hub:
         hub.repos, run = repos, FirstRun(hub, folder / "home")
+        hub.digest(repos[real_layout.RELEASE.base][0] / real_layout.SHARD)  # now, or the first listing may time out
 
         def start_afresh(title):
             print(run.log.read_text() if run.log.exists() else "", f"\n== {title}", flush=True)
