@@ -8,7 +8,7 @@ kev.decide("I was charged twice.", {"billing": {"type": "noul", "instructions": 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kev_mlx.errors import BusyError, CheckpointError, KevError, ModelError, RequestError
+from kev_mlx.errors import CheckpointError, KevError, ModelError, RequestError
 from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
-    "BusyError",
     "Calibration",
     "CheckpointError",
     "Choice",

@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PYTHON = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 RUNNERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 
@@ -39,3 +40,13 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", text(target), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings], page.name
+
+
+def test_the_first_python_examples_pass_a_type_checker(tmp_path):
+    examples = [code for page in (PAGES[0], ROOT / "docs" / "python.md") for code in PYTHON.findall(text(page))]
+    for number, code in enumerate(examples):
+        (tmp_path / f"example_{number}.py").write_text(code, encoding="utf-8")
+    result = subprocess.run(
+        [sys.executable, "-m", "mypy", *tmp_path.iterdir()], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.stdout == f"Success: no issues found in {len(examples)} source files\n"

@@ -63,7 +63,9 @@ def _flat_answers(record: Record, answers: dict[str, Any], thresholds: Threshold
     flat = {}
     for name in record.questions:
         answer = answers[name] | {"stage": answers[name].get("x_stage")}
-        if not {"answer", "probability"} <= answer.keys():  # else it came from a CSV output of format 1, which kept no runner-up
+        if (
+            not {"answer", "probability"} <= answer.keys()
+        ):  # else it came from a CSV output of format 1, which kept no runner-up
             ranked = [*top_options(answer), (None, None)]
             answer["answer"], answer["probability"] = ranked[0]
             answer["runner_up"], answer["runner_up_probability"] = ranked[1]

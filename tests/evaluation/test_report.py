@@ -117,7 +117,8 @@ def test_it_is_readable_in_a_narrow_window(report):
             const range = new Range();
             range.setStart(walker.currentNode, word.index);
             range.setEnd(walker.currentNode, word.index + word[0].length);
-            if (range.getClientRects().length > 1 && word[0].length < 30) broken.push(word[0]);
+            const lines = [...range.getClientRects()].filter((box) => box.width);  // WebKit adds empty boxes
+            if (lines.length > 1 && word[0].length < 30) broken.push(word[0]);
         }
         return broken;"""
     assert page.run(broken_words) == []

@@ -34,7 +34,7 @@ def python(script):
 def test_every_exported_name_exists_and_every_error_is_a_kev_error():
     exported = [getattr(kev_mlx, name) for name in kev_mlx.__all__]
     errors = [each for each in exported if isinstance(each, type) and issubclass(each, Exception)]
-    assert len(errors) >= 5 and all(issubclass(error, KevError) for error in errors)
+    assert len(errors) >= 4 and all(issubclass(error, KevError) for error in errors)
     assert kev_mlx.__version__ == version("kev-mlx")
     with pytest.raises(KevError, match="nope"):
         kev_mlx.load("nope")
