@@ -42,9 +42,8 @@ def install(
 
     Example: kev-mlx service install --model 4b
     """
-    from kev_convert import resolve
     from kev_convert.store.origin import locate
-    from kev_mlx.loading import default_model
+    from kev_mlx.loading import default_model, resolve_model
     from kev_mlx.settings import Settings
     from kev_server.launchd import LaunchAgent, absolute, require_launchd
     from kev_server.names import name_models
@@ -55,7 +54,7 @@ def install(
     Access(address=address, key=key, waive_key=no_key, origins=origins)
     settings, named = Settings.from_environment(dtype=dtype, orders=orders), name_models(models or [default_model()])
     for model in named.values():  # here, where progress and errors are seen; launchd would retry for ever in silence
-        resolve(model, base=base, dtype=settings.dtype, bits=bits)
+        resolve_model(model, base, settings.dtype, bits)
 
     folders = [model for model in named.values() if locate(model) == Path(model).expanduser().resolve()]
     options = {"queue-tokens": queue_tokens, "keep-alive": keep_alive, "dtype": dtype, "bits": bits, "orders": orders}

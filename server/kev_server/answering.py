@@ -70,7 +70,7 @@ class Answerer:
             with trace.stage("respond"):
                 content = write() if inline else await asyncio.wrap_future(threads.submit(write))
             trace.fingerprint, trace.tokens = kev.fingerprint, prepared.prompt.tokens
-            trace.cached_tokens = result.outcome.cached_tokens
+            trace.cached_tokens, trace.answered_by = result.outcome.cached_tokens, result.stages.values()
         return Response(content, media_type="application/json")
 
     def _select(self, endpoint: Endpoint, body: bytes) -> tuple[ServedModel, Tokenized | None]:

@@ -56,6 +56,7 @@ class Card(BaseModel):
     date_facts: bool
     demo: bool = Field(description="True for the toy model that ships with kev-mlx, which is not Kev.")
     fingerprint: str = Field(description="Identifies the weights, and the settings that move answers.")
+    stages: list[str] = Field(description="Those that may answer, if it is a fitted model.")
     loaded: bool = Field(description="Whether it is in memory. If not, the next request loads it.")
 
 
@@ -83,7 +84,7 @@ def cards_of(models: Sequence[ServedModel]) -> Cards:
 
 
 def _card(name: str, model: ServedModel) -> Card:
-    manifest, settings, temperature, fingerprint = model.facts
+    manifest, settings, temperature, fingerprint, stages = model.facts
     base, readings = _public_base(manifest.base), model.readings()
     description = f"Kev pointer head on {base}, serving {model.name} at temperature {temperature:.2f}"
     return Card(
@@ -115,6 +116,7 @@ def _card(name: str, model: ServedModel) -> Card:
         date_facts=settings.date_facts,
         demo=manifest.is_demo,
         fingerprint=fingerprint,
+        stages=list(stages),
         loaded=bool(readings["loaded"]),
     )
 

@@ -1,6 +1,6 @@
 """Prometheus metrics: counted per request and per pass, or read from the engines at each scrape."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import mlx.core as mx
 import psutil
@@ -42,6 +42,9 @@ class Metrics(Collector):
             "kev_requests", "Requests, by route and status.", ["route", "status"], registry=registry
         )
         self._tokens = Counter("kev_input_tokens", "Tokens of answered requests.", ["model"], registry=registry)
+        self._answers = Counter(
+            "kev_answers", "A fitted model's answers, by stage.", ["model", "stage"], registry=registry
+        )
         self._stages = Histogram(
             "kev_stage_seconds", "Latency of answers, by stage.", ["model", "stage"], buckets=SECONDS, registry=registry
         )
@@ -55,10 +58,12 @@ class Metrics(Collector):
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
 
-    def count_answer(self, model: str, tokens: int, stages: Mapping[str, float]) -> None:
+    def count_answer(self, model: str, tokens: int, stages: Mapping[str, float], answered_by: Iterable[str]) -> None:
         self._tokens.labels(model).inc(tokens)
         for stage, seconds in stages.items():
             self._stages.labels(model, stage).observe(seconds)
+        for stage in answered_by:
+            self._answers.labels(model, stage).inc()
 
     def count_passes(self, model: str, kev: Kev) -> None:
         requests, tokens = self._batch_requests.labels(model), self._batch_tokens.labels(model)
@@ -67,7 +72,8 @@ class Metrics(Collector):
             requests.observe(report.requests)
             tokens.observe(report.rows)
 
-        kev.engine.on_pass = count
+        for engine in kev.engines:
+            engine.on_pass = count
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

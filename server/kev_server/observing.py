@@ -33,6 +33,7 @@ class Trace:
     fingerprint: str = ""  # this and the tokens are set once it is answered
     tokens: int = 0
     cached_tokens: int = 0
+    answered_by: Collection[str] = ()  # of a fitted model: the stage that answered each question
     stages: dict[str, float] = field(default_factory=dict)  # seconds; `app` is the whole
 
     @contextmanager
@@ -89,7 +90,7 @@ class Observer:
         route = path if path in self.paths else "other"
         self.metrics.count_request(route, trace.status)
         if trace.model and trace.tokens:
-            self.metrics.count_answer(trace.model, trace.tokens, trace.stages)
+            self.metrics.count_answer(trace.model, trace.tokens, trace.stages, trace.answered_by)
         if trace.status != 200 or route not in POLLED:
             log.info("%s %s %d %s", scope["method"], route, trace.status, trace)
         return None

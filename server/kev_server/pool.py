@@ -9,24 +9,23 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from threading import Condition, Event, Lock, Thread
 
 import mlx.core as mx
 
 import kev_convert
-from kev_convert import Converted
-from kev_convert.store.budget import WORKING_BYTES, weight_bytes
+from kev_convert.store.budget import WORKING_BYTES
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError, ModelChangedError
 from kev_mlx.kev import Kev
-from kev_mlx.loading import cache_capacity, default_model, open_converted
+from kev_mlx.loading import ResolvedModel, cache_capacity, default_model
 from kev_mlx.settings import Settings
 from kev_server.errors import UnknownModelError, unavailable
 from kev_server.log import log
-from kev_server.models import LoadedModel, ModelFacts, ModelSource, ServedModel
+from kev_server.models import LoadedModel, ModelFacts, ServedModel
 from kev_server.names import MEANS_DEFAULT, is_release, name_models
+from kev_server.sources import ModelSource, weights_of
 
 TICK_SECONDS = 0.5
 SETTLE_SECONDS = 2.0  # a folder that has not changed for this long is no longer being written
@@ -48,7 +47,8 @@ class ModelPool:
 
     @property
     def failure(self) -> BaseException | None:
-        return next(filter(None, (copy.kev.engine.failure for _, copy in self._copies())), None)
+        engines = (engine for _, copy in self._copies() for engine in copy.kev.engines)
+        return next((engine.failure for engine in engines if engine.failure), None)
 
     def select(self, name: str) -> ServedModel:
         for model in self.models:
@@ -57,7 +57,7 @@ class ModelPool:
         if MEANS_DEFAULT.fullmatch(name):
             return self.models[0]
         for model in self.models:
-            if model.loads and is_release(name, model.name, model.facts.manifest):
+            if model.loads and not model.facts.stages and is_release(name, model.name, model.facts.manifest):
                 return model
         raise UnknownModelError([model.name for model in self.models])
 
@@ -88,7 +88,7 @@ class ModelPool:
     def put_in_service(self, model: ServedModel, copy: LoadedModel) -> None:
         kev = copy.kev
         self.on_load(model.name, kev)
-        facts = ModelFacts(kev.manifest, kev.settings, kev.temperature, kev.fingerprint)
+        facts = ModelFacts(kev.manifest, kev.settings, kev.temperature, kev.fingerprint, kev.stages)
         with self._changed:
             model.facts, model.loaded, model.copies = facts, copy, [*model.copies, copy]
             model.loads += 1
@@ -164,35 +164,36 @@ class ModelPool:
                 model.stamp = stamp
                 time.sleep(SETTLE_SECONDS)
             try:
-                converted = source.resolve()
+                resolved = source.resolve()
                 if source.stamp() == stamp:
-                    return self._open(model, source, converted)
+                    return self._open(model, source, resolved)
             except Exception:
                 if source.stamp() != stamp:
                     continue
-                if model.converted and not model.loaded:
+                if model.resolved and not model.loaded:
                     with suppress(KevError, OSError):  # its files may be the ones that were replaced
-                        self._open(model, source, replace(model.converted))
+                        self._open(model, source, model.resolved)
                 raise
 
-    def _open(self, model: ServedModel, source: ModelSource, converted: Converted) -> None:
-        size = weight_bytes(converted.geometry, converted.manifest.precision)
+    def _open(self, model: ServedModel, source: ModelSource, resolved: ResolvedModel) -> None:
+        weights = weights_of(resolved)
         with self._memory:
-            self._make_room(size, model)
-            kev = open_converted(converted, source.settings)
-            model.converted = replace(converted)  # without its open files
-            self.put_in_service(model, LoadedModel(kev, size))
+            self._make_room(weights, model)
+            self.put_in_service(model, LoadedModel(source.open(resolved), weights))
+            model.resolved = resolved
             self._share_cache()
-        if not converted.folder.is_relative_to(kev_convert.home().resolve()):
-            Thread(target=_detach, args=(model.name, converted), name="model-detacher", daemon=True).start()
 
-    def _make_room(self, size: int, newcomer: ServedModel) -> None:
-        """Unload until `size` fits: first the copies that are being replaced, then the least recently used."""
-        room = kev_convert.usable_memory() - WORKING_BYTES - size
-        while (copies := self._copies()) and sum(copy.weight_bytes for _, copy in copies) > room:
-            self._unload(
-                *min(copies, key=lambda c: (c[0].loaded is c[1], c[0] is not newcomer, c[1].users > 0, c[1].last_used))
-            )
+    def _make_room(self, weights: dict[str, int], newcomer: ServedModel) -> None:
+        """Unload until these fit: first the copies that are being replaced, then the idle, the oldest first."""
+
+        def worth_keeping(held: tuple[ServedModel, LoadedModel]) -> tuple[bool, bool, bool, bool, float]:
+            model, copy = held
+            shares = copy.weights.keys() <= weights.keys()  # unloading it would free nothing
+            return shares, model.loaded is copy, model is not newcomer, copy.users > 0, copy.last_used
+
+        room = kev_convert.usable_memory() - WORKING_BYTES
+        while self._copies() and sum((self._weights() | weights).values()) > room:
+            self._unload(*min(self._copies(), key=worth_keeping))
 
     def _unload(self, model: ServedModel, copy: LoadedModel) -> None:
         """Wait for the copy's requests to end, and close it. Call it while holding `_memory`."""
@@ -208,10 +209,9 @@ class ModelPool:
     def _share_cache(self) -> None:
         """Each model took a share of what was free when it loaded. Divide what is free now."""
         kevs = [model.loaded.kev for model in self.models if model.loaded]
-        capacity = cache_capacity(sum(copy.weight_bytes for _, copy in self._copies()))
-        for kev in kevs:
-            if kev.settings.cache_mb is None:
-                kev.engine.cache.capacity = capacity // len(kevs)
+        engines = [engine for kev in kevs if kev.settings.cache_mb is None for engine in kev.engines]
+        for engine in engines:
+            engine.cache.capacity = cache_capacity(sum(self._weights().values())) // len(engines)
 
     def _keep_up(self, stop: Event) -> None:
         while not stop.wait(TICK_SECONDS):
@@ -247,6 +247,9 @@ class ModelPool:
     def _copies(self) -> list[tuple[ServedModel, LoadedModel]]:
         return [(model, copy) for model in self.models for copy in model.copies]
 
+    def _weights(self) -> dict[str, int]:
+        return {fingerprint: size for _, copy in self._copies() for fingerprint, size in copy.weights.items()}
+
 
 def pool_of(
     models: Sequence[str], base: Path | None, bits: int | None, settings: Settings, keep_alive: float | None
@@ -261,11 +264,3 @@ def _take_waiting(model: ServedModel) -> list[Future[LoadedModel]]:
     """The turns whose callers have not left. They can no longer be cancelled."""
     waiting, model.waiting = model.waiting, []
     return [turn for turn in waiting if turn.set_running_or_notify_cancel()]
-
-
-def _detach(name: str, converted: Converted) -> None:
-    """The embedding table is read from disk as it is needed, and a user may copy another model over it."""
-    try:
-        converted.embedding().detach()
-    except (KevError, OSError) as error:
-        log.warning("If %s is overwritten in place, its requests will wait for the new one: %s", name, error)

@@ -18,9 +18,11 @@ from kev_convert import Converted
 from kev_convert.store.budget import WORKING_BYTES, weight_bytes
 from kev_mlx.settings import Settings
 from kev_server import pool as pool_module
+from kev_server import sources
 from kev_server.app import build_app
 from kev_server.config import Access
 from kev_server.health import Health
+from tests.fitting.material import QUESTIONS, ROWS
 from tests.server.harness import ANSWER, NOUL, refusal
 from tests.support import golden
 
@@ -121,7 +123,7 @@ async def test_idle_model_is_unloaded_and_the_next_request_loads_it(truth, live)
         [model] = caller.pool.models
         await caller.ask()
         card, loaded_bytes = await caller.card(), mx.get_active_memory()
-        weights = model.copies[0].weight_bytes
+        weights = sum(model.copies[0].weights.values())
         await until(lambda: mx.get_active_memory() <= loaded_bytes - weights and not mx.get_cache_memory())
         unloaded = await caller.card()
         assert (unloaded["loaded"], unloaded["fingerprint"]) == (False, card["fingerprint"])
@@ -216,7 +218,7 @@ async def test_bad_replacement_is_logged_and_the_old_model_serves(truth, convert
 
 
 async def test_overwritten_model_with_no_private_copy_is_replaced_unnoticed(truth, converted, live, monkeypatch):
-    monkeypatch.setattr(pool_module, "_detach", lambda name, converted: None)  # as on a full disk
+    monkeypatch.setattr(sources, "_detach", lambda converted: None)  # as on a full disk
     monkeypatch.setattr(pool_module, "TICK_SECONDS", 600)
     async with serving(truth, live) as caller:
         overwrite(live, converted[NEW])
@@ -239,6 +241,29 @@ async def test_model_that_cannot_come_back_gets_503_until_it_can(truth, converte
         assert "could not be loaded" in refusal(response, 503) and str(live) not in response.text
         shutil.copytree(converted[NEW], live)
         assert await caller.ask() == NEW
+
+
+async def test_fit_shares_its_parents_weights_and_says_which_stage_answered(truth, tmp_path, monkeypatch):
+    folder = tmp_path / "router"
+    kev_mlx.fit(ROWS[:60], folder, model="demo", questions=QUESTIONS)
+    demo = kev_convert.resolve("demo", dtype="float32")
+    room = WORKING_BYTES + weight_bytes(demo.geometry, demo.manifest.precision)
+    monkeypatch.setattr(kev_convert, "usable_memory", lambda: room)
+    async with serving(truth, folder, "demo") as caller:
+        assert all(model.loaded for model in caller.pool.models)
+        answers = (await caller.client.post(ANSWER, json={"state": "Hi.", "questions": QUESTIONS | NOUL})).json()[
+            "answers"
+        ]
+        stages, metrics = Counter(answer["x_stage"] for answer in answers.values()), await caller.client.get("/metrics")
+        assert set(stages) <= set((await caller.card())["stages"])
+        for stage, number in stages.items():
+            assert f'kev_answers_total{{model="router",stage="{stage}"}} {number}' in metrics.text
+        question = {"type": "predicate", "instructions": "Late?"}
+        for model, stage in (("router", "parent"), ("demo", None)):
+            response = await caller.client.post(
+                "/v1/decisions", json={"model": model, "input": "", "questions": [question]}
+            )
+            assert response.json()["answers"][0].get("x_stage") == stage
 
 
 async def test_caller_that_leaves_during_a_load_holds_nothing(truth, live):

@@ -99,6 +99,8 @@ def _render(questions: Sequence[wire.DecisionQuestion], result: Result, model: s
         total_tokens=response.usage.input_tokens + response.usage.output_tokens,
     )
     answers = list(map(_decision, questions, response.answers.values()))
+    for decision, answer in zip(answers, response.answers.values(), strict=True):
+        decision.x_stage = answer.x_stage
     return wire.DecisionResponse(model=model, answers=answers, usage=usage, truncated=response.truncated)
 
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, fi
 from pydantic_core import PydanticCustomError
 
 from kev_mlx.protocol.request import MAX_OPTIONS, Name, OptionName, Parsed
+from kev_mlx.protocol.response import Stage, WhenFitted, WhenTruncating
 
 MAX_QUESTIONS = 400
 PART_TYPES = ("input_text", "input_json", "output_text", "refusal")
@@ -142,7 +143,11 @@ class DecisionRequest(Parsed):
     questions: list[DecisionQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)
 
 
-class PredicateDecision(BaseModel):
+class BaseDecision(BaseModel):
+    x_stage: Stage | None = WhenFitted
+
+
+class PredicateDecision(BaseDecision):
     type: Literal["predicate"] = "predicate"
     name: str | None
     probability: float
@@ -153,7 +158,7 @@ class ChoiceProbability(BaseModel):
     probability: float
 
 
-class ChoiceDecision(BaseModel):
+class ChoiceDecision(BaseDecision):
     type: Literal["choice"] = "choice"
     name: str | None
     choice: str | bool
@@ -167,7 +172,7 @@ class LevelProbability(BaseModel):
     probability: float
 
 
-class ScoreDecision(BaseModel):
+class ScoreDecision(BaseDecision):
     type: Literal["score"] = "score"
     name: str | None
     score: float
@@ -196,7 +201,7 @@ class DecisionResponse(BaseModel):
     model: str
     answers: list[PredicateDecision | ChoiceDecision | ScoreDecision]
     usage: DecisionUsage
-    truncated: bool | None = Field(None, exclude_if=lambda value: value is None)
+    truncated: bool | None = WhenTruncating
 
 
 class DecisionErrorDetail(BaseModel):

@@ -1,0 +1,56 @@
+"""Where a served model comes from, and how to tell that it has changed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from threading import Thread
+
+import kev_convert
+from kev_convert import Converted
+from kev_convert.store.budget import weight_bytes
+from kev_convert.store.origin import locate, stamp
+from kev_mlx.errors import KevError
+from kev_mlx.kev import Kev
+from kev_mlx.loading import ResolvedModel, open_model, resolve_model
+from kev_mlx.settings import Settings
+from kev_server.log import log
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model: str  # as the user named it
+    base: Path | None
+    bits: int | None
+    settings: Settings
+
+    def resolve(self) -> ResolvedModel:
+        return resolve_model(self.model, self.base, self.settings.dtype, self.bits)
+
+    def stamp(self) -> str | None:
+        """Changes when the folder's model does, or when a link to it is moved. None if there is no such folder."""
+        try:
+            location = locate(self.model)
+            return f"{location} {stamp(location)}" if isinstance(location, Path) else None
+        except (KevError, OSError):
+            return None
+
+    def open(self, resolved: ResolvedModel) -> Kev:
+        """`resolved` holds no open file afterwards, and can be opened again while its files are unchanged."""
+        own = resolved._replace(models=[replace(converted) for converted in resolved.models])
+        kev = open_model(own, self.settings)
+        for converted in own.models:
+            if not converted.folder.is_relative_to(kev_convert.home().resolve()):
+                Thread(target=_detach, args=(converted,), name="model-detacher", daemon=True).start()
+        return kev
+
+
+def weights_of(resolved: ResolvedModel) -> dict[str, int]:
+    """Bytes, by fingerprint: models that have the same weights share one copy."""
+    return {model.fingerprint: weight_bytes(model.geometry, model.manifest.precision) for model in resolved.models}
+
+
+def _detach(converted: Converted) -> None:
+    """The embedding table is read from disk as it is needed, and a user may copy another model over it."""
+    try:
+        converted.embedding().detach()
+    except (KevError, OSError) as error:
+        log.warning("If %s is overwritten, its requests will wait for the new model: %s", converted.folder, error)
