@@ -149,7 +149,8 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
         connection = server.ready().connect()
         alone = [ask(server, connection, call) for call in calls]
         connection.close()
-    with ServerProcess(*arguments) as server:
+    # Few answers are remembered, or nearly all requests would be answered without a pass.
+    with ServerProcess(*arguments, env={"KEV_REMEMBERED_ANSWERS": str(len(calls) // 2)}) as server:
         server.ready()
         began = time.perf_counter()
         distances, memory = under_load(server, calls, alone, clients, requests)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kev_kernels.cpu.arrays import Floats, allocate, inverse_rms, times_sigmoid, view
 from kev_kernels.cpu.delta_rule import Systems
-from kev_kernels.cpu.threads import in_parallel, slices
+from kev_kernels.cpu.threads import THREADS, in_parallel, slices
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
 from kev_kernels.tree import Indices, Prefix, Recurrent, Segment, Tree, once_per_pass
@@ -19,6 +19,7 @@ from kev_kernels.tree import Indices, Prefix, Recurrent, Segment, Tree, once_per
 CHUNK = 32  # tokens, at most
 PADDING = 4  # a chunk is padded to a multiple of this, so that more chunks are of one size
 BATCH = 8  # chunks that are prepared together
+MOST_CHANNELS = 3072  # at a time on one thread, so that a batch stays in the cache
 LEAST_ELEMENTS = 2**15  # of q, k and v, for a thread to be worth waking
 
 
@@ -85,7 +86,8 @@ def gated_delta(
         for segment, matrix in zip(tree.kept, kept_out, strict=True):
             matrix[heads] = matrices[segment]
 
-    in_parallel(run_heads, slices(key_heads, ceil(LEAST_ELEMENTS * key_heads / qkv.size)))
+    rounds = ceil(channels / (MOST_CHANNELS * THREADS))
+    in_parallel(run_heads, slices(key_heads, ceil(LEAST_ELEMENTS * key_heads / qkv.size), rounds))
     if not tree.kept:
         return result.astype(inputs.qkv.dtype), None
     tails = mx.array(_take(qkv, earlier, tree.taps(width)[1]))

@@ -53,7 +53,7 @@ class Systems(NamedTuple):
             np.add(mix @ corrections, recalled[..., size:, :], out=out)
         if not continued:
             return None
-        learned = corrections.mT @ k_at_end
+        learned: Floats = corrections.mT @ k_at_end
         if matrix is not None:
             learned += matrix * decay
         return learned

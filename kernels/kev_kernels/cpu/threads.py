@@ -20,9 +20,9 @@ _blas = ThreadpoolController().select(user_api="blas")
 THREADS: int = min((library["num_threads"] for library in _blas.info()), default=1)
 
 
-def slices(length: int, shortest: int = 1) -> list[slice]:
-    """Equal parts of `range(length)`: one for each thread, unless they would be shorter than `shortest`."""
-    parts = max(1, min(THREADS, length // shortest))
+def slices(length: int, shortest: int, rounds: int = 1) -> list[slice]:
+    """Equal parts of `range(length)`: `rounds` for each thread, unless they would be shorter than `shortest`."""
+    parts = max(1, min(rounds * THREADS, length // shortest))
     return [slice(length * part // parts, length * (part + 1) // parts) for part in range(parts)]
 
 
