@@ -12,6 +12,7 @@ from kev_mlx.errors import CheckpointError, KevError, ModelError, RequestError
 from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 if TYPE_CHECKING:
+    from kev_mlx.batch.run import BatchResult, answer_file
     from kev_mlx.calibration.choosing import Calibration
     from kev_mlx.calibration.run import calibrate
     from kev_mlx.evaluation.compare import compare
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "BatchResult",
     "Calibration",
     "CheckpointError",
     "Choice",
@@ -56,6 +58,7 @@ __all__ = [
     "Settings",
     "TrainingReport",
     "__version__",
+    "answer_file",
     "calibrate",
     "compare",
     "evaluate",
@@ -64,6 +67,7 @@ __all__ = [
     "train",
 ]
 _MODULES = {
+    "batch.run": ["BatchResult", "answer_file"],
     "evaluation.compare": ["compare"],
     "evaluation.comparison": ["Comparison"],
     "evaluation.evaluate": ["evaluate"],

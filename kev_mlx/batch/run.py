@@ -86,7 +86,7 @@ def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | N
     """Each question's, if the run measured this model on these columns and wordings. None sends all to review."""
     from kev_mlx.evaluation.saved import read_thresholds
 
-    run, found = read_thresholds(path), {}
+    run, found = read_thresholds(path), Thresholds()
     records = (row for row in table.records() if isinstance(row, Record))
     for record in islice(records, 1 if table.flat else None):  # flat rows all have the same questions
         run.require_same(client.fingerprint_for(record.request), table.state_columns if table.flat else [])

@@ -23,8 +23,9 @@ class Objects:
 
     @classmethod
     def of(cls, items: Iterable[Any]) -> "Objects":
-        held = list(items.to_dict("records") if hasattr(items, "to_dict") else items)  # a pandas DataFrame
-        return cls(lambda: (Row(number, _object(item)) for number, item in enumerate(held, 1)))
+        """Of dicts, pydantic models or a pandas DataFrame."""
+        held = list(items.to_dict("records") if hasattr(items, "columns") else items)  # type: ignore[attr-defined]
+        return cls([Row(number, _object(_with_text_keys(item))) for number, item in enumerate(held, 1)].__iter__)
 
     @classmethod
     def from_lines(cls, source: Source) -> "Objects":
@@ -38,7 +39,7 @@ class Objects:
                 found.update(values)
             if len(found) > MOST_KEYS:
                 raise KevError(f"The rows have over {MOST_KEYS:,} different keys, so they are not a table.")
-        return [str(key) for key in found]
+        return found.keys()
 
 
 def cell_value(value: Any) -> Any:
@@ -49,7 +50,7 @@ def cell_value(value: Any) -> Any:
         return value
     if hasattr(value, "tolist"):  # numpy
         return cell_value(value.tolist())
-    if value is None or value != value:  # NaN and NaT are pandas' blanks
+    if value is None or (value != value) is not False:  # pandas' blanks, NaN, NaT and NA, do not equal themselves
         return ""
     if isinstance(value, bool):
         return str(value).lower()
@@ -70,7 +71,10 @@ def _decoded(line: int, text: str) -> Row:
         return Row(line, error)
 
 
+def _with_text_keys(item: Any) -> Any:
+    item = item.model_dump() if hasattr(item, "model_dump") else item
+    return {str(key): value for key, value in item.items()} if isinstance(item, Mapping) else item
+
+
 def _object(item: Any) -> Mapping[str, Any] | KevError:
-    if hasattr(item, "model_dump"):
-        item = item.model_dump(exclude_unset=True)
     return item if isinstance(item, Mapping) else KevError("Must be one object, {...}")

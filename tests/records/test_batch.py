@@ -14,6 +14,7 @@ import pytest
 from pytest import approx
 from python_calamine import load_workbook
 
+import kev_mlx
 from kev_mlx.batch.journal import open_journal
 from tests.evaluation.material import EXAMPLES, QUESTIONS, TINY, read_lines, respond, write_lines
 from tests.support import golden
@@ -361,3 +362,11 @@ def test_each_answer_names_its_stage(run, command, server):
     server.card, server.interfere = {"name": "jev-latest", "stages": ["shortcut", "fitted"]}, staged
     run(*command, "--out", "out.csv", status=3)
     assert [row["team.stage"] for row in read_csv("out.csv")] == ["shortcut", "", "shortcut", "shortcut"]
+
+
+def test_the_library_answers_rows_in_memory_with_a_model_that_stays_open(kev, tmp_path):
+    rows, out = [{"text": "Late"}, {"text": "Broken"}], tmp_path / "out.jsonl"
+    results = [kev_mlx.answer_file(rows[:count], out, questions=QUESTIONS, model=kev) for count in (1, 2)]
+    assert [(result.answered, result.resumed) for result in results] == [(1, 0), (2, 1)]
+    expected = kev.decide("Broken", QUESTIONS).nouls["urgent"].noul
+    assert read_lines(out)[1]["answers"]["urgent"]["noul"] == approx(expected, abs=2e-4)

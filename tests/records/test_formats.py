@@ -101,11 +101,13 @@ def test_it_says_which_columns_are_read_and_how_many_labels_are_blank(capsys):
 
 def test_a_data_frames_blanks_are_blank_and_its_numbers_whole():
     class Frame:
+        columns = ("text", 0, "mood")
+
         def to_dict(self, orient):
-            return [{"text": "a", "note": np.nan, "mood": np.float64(1)}, {"text": "b", "note": "c", "mood": np.nan}]
+            return [{"text": "a", 0: np.nan, "mood": np.float64(1)}, {"text": "b", 0: "c", "mood": np.nan}]
 
     found = summary(read_records(Frame(), questions=QUESTIONS))
-    assert found == [("custom/0", {"text": "a", "note": ""}, {"mood": 1}), ("custom/1", {"text": "b", "note": "c"}, {})]
+    assert found == [("custom/0", {"text": "a", "0": ""}, {"mood": 1}), ("custom/1", {"text": "b", "0": "c"}, {})]
     with pytest.raises(KevError, match="line 1: state"):
         read_records([{"state": np.nan}], questions=QUESTIONS)
 
