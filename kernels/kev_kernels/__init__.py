@@ -1,1 +1,1 @@
-"""The token tree and the two mixers that read it, each on two routes: MLX operations and our own Metal kernels."""
+"""The token tree, and a layer's work between its matmuls on three routes: MLX operations, Metal kernels and numpy."""

@@ -50,7 +50,7 @@ class Block:
 
 
 class Recurrent(NamedTuple):
-    """What DeltaNet remembers. The first axis is layers in a `Prefix`, and prefixes or kept segments in a kernel."""
+    """DeltaNet's state. The first axis is layers in a `Prefix`, and prefixes or kept segments in a kernel."""
 
     matrices: mx.array  # [..., Hv, Dv, Dk], fp32
     tails: mx.array  # [..., W - 1, C]: the convolution's latest inputs, oldest first
@@ -58,7 +58,7 @@ class Recurrent(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    """All that the mixers need of tokens computed in earlier passes. Never changed once made."""
+    """All that DeltaNet and attention need in order to continue after some tokens. Never changed once made."""
 
     blocks: tuple[Block, ...]
     recurrent: Recurrent | None
@@ -77,7 +77,7 @@ class Prefix:
 
     @cached_property
     def own_nbytes(self) -> int:
-        """Without the blocks, which other prefixes may share."""
+        """Its size without the blocks, which other prefixes may share."""
         return sum(part.nbytes for part in self.recurrent or ())
 
 
@@ -100,7 +100,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Reach:
-    """What attention may read: query i sees its group's context, then key rows `first[i]` to `last[i]` inclusive.
+    """The attention mask, as ranges: query i sees its group's context, then key rows `first[i]` to `last[i]` inclusive.
 
     Key rows count the tree's cached blocks first, then the rows of the pass. `first` and `last` never decrease.
     """
@@ -143,12 +143,12 @@ class Tree:
 
     @cached_property
     def reach(self) -> Reach:
-        """For a query at every row."""
+        """The mask for a query at every row."""
         return self._reach({segment: range(len(segment.tokens)) for segment in self.segments})
 
     @cached_property
     def readout_reach(self) -> Reach:
-        """For queries at the read-out rows alone."""
+        """The mask for queries at the read-out rows alone."""
         return self._reach({segment: segment.readouts for segment in self.segments if segment.readouts})
 
     def taps(self, width: int) -> tuple[Indices, Indices]:
@@ -201,7 +201,7 @@ class Tree:
 
 
 def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:
-    """The same rows in the same order, with ranges that touch made one."""
+    """Merge the ranges that touch."""
     joined: list[range] = []
     for rows in ranges:
         if joined and joined[-1].stop == rows.start:

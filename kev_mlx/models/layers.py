@@ -1,4 +1,4 @@
-"""One decoder layer. Attributes carry the checkpoint's names; only the two mixers know of the tree."""
+"""One decoder layer. Attributes carry the checkpoint's names; only DeltaNet and attention read the tree."""
 
 from typing import NamedTuple
 

@@ -21,7 +21,7 @@ def kept_prefixes(
     depth: int | None,
     sums_through: Callable[[Segment], Mapping[int, NDArray[np.float32]]],
 ) -> dict[Segment, Prefix]:
-    """Each prefix gets arrays of its own: a view would keep the whole pass's alive, unseen by the cache's count."""
+    """Each prefix gets copies. A view would keep the whole pass's arrays alive, and the cache would not count them."""
     if not tree.kept:
         return {}
     attention = [state for state in states if isinstance(state, KeysAndValues)]

@@ -1,4 +1,4 @@
-"""Tree attention in one launch, or in two where few queries read a long state and the keys are worth splitting."""
+"""Tree attention in one launch. For few queries on a long state, the keys are split and a second launch merges."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ ENOUGH_THREADGROUPS = 512  # several for each core of the largest GPUs
 KEYS_PER_PART = 1024  # at least, so that a part's work outweighs writing and merging its result
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     """attention.metal's comment gives the tables' columns."""
 
     tables: dict[str, mx.array]
@@ -70,7 +70,7 @@ def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array)
 
 
 @once_per_pass
-def _plan(reach: Reach, group_size: int) -> Plan:
+def _plan(reach: Reach, group_size: int) -> AttentionPlan:
     blocks: list[tuple[int, int, int, int]] = []
     spans: list[tuple[int, int]] = []
     for queries, context in reach.groups:
@@ -85,4 +85,4 @@ def _plan(reach: Reach, group_size: int) -> Plan:
         "last": table(reach.last),
     }
     longest_context = max(sum(map(len, group.context)) for group in reach.groups)
-    return Plan(tables, len(blocks), longest_context)
+    return AttentionPlan(tables, len(blocks), longest_context)

@@ -30,7 +30,7 @@ class Scan(NamedTuple):
     saved_count: int
 
 
-class Plan(NamedTuple):
+class DeltaPlan(NamedTuple):
     chunks: mx.array  # see delta_prepare.metal
     places: mx.array  # see delta_finish.metal
     scans: list[Scan]  # of the trunks if there are any, then of the branches if there are any
@@ -128,7 +128,7 @@ def gated_delta(
 
 
 @once_per_pass
-def _plan(tree: Tree, width: int) -> Plan:
+def _plan(tree: Tree, width: int) -> DeltaPlan:
     """Chunks are numbered job by job. Trunks that continue one another are one job; each branch is its own."""
     saved = {trunk: index for index, trunk in enumerate(dict.fromkeys([*tree.kept, *tree.trunks]))}
     roots: dict[Segment | Prefix | None, Segment] = {}
@@ -166,7 +166,7 @@ def _plan(tree: Tree, width: int) -> Plan:
         return Scan(starts, table(entries), len(sizes), slice(first, len(chunks)), saved_count)
 
     scans = [lay_out(jobs) for jobs in (list(families.values()), [[branch] for branch in branches]) if jobs]
-    return Plan(_chunk_table(tree, width, chunks), table(places), scans, slice(min(parents), max(parents) + 1))
+    return DeltaPlan(_chunk_table(tree, width, chunks), table(places), scans, slice(min(parents), max(parents) + 1))
 
 
 def _chunk_table(tree: Tree, width: int, chunks: list[tuple[int, int, int]]) -> mx.array:

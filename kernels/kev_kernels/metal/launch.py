@@ -21,7 +21,7 @@ def launch(
     grid: tuple[int, int, int],
     threadgroup: tuple[int, int, int],
 ) -> list[mx.array]:
-    """Each set of template values is compiled apart, so they hold a model's dimensions and never a request's."""
+    """MLX compiles each set of template values separately, so they hold a model's sizes and never a request's."""
     results: list[mx.array] = load_kernel(name, tuple(inputs), tuple(outputs))(
         inputs=list(inputs.values()),
         template=list(template.items()),

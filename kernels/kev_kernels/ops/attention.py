@@ -16,7 +16,7 @@ MOST_WASTED_PAIRS = 2**16
 MOST_GAP = 512
 
 
-class Call(NamedTuple):
+class BuiltInCall(NamedTuple):
     """One call of the built-in."""
 
     queries: slice
@@ -43,7 +43,7 @@ def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array)
 
 
 @once_per_pass
-def _calls(reach: Reach, heads: int, width: int, dtype: mx.Dtype) -> list[Call]:
+def _calls(reach: Reach, heads: int, width: int, dtype: mx.Dtype) -> list[BuiltInCall]:
     """A GPU wants many queries at once. The CPU wants few, so that it skips most of the keys that they cannot see."""
     most_queries, most_pairs = (1024, 2**27 // heads) if on_gpu() else (64, 2**21 // heads)
 
@@ -76,7 +76,7 @@ def _calls(reach: Reach, heads: int, width: int, dtype: mx.Dtype) -> list[Call]:
     for block in blocks:
         queries, keys = slice(block[0].queries.start, block[-1].queries.stop), _keys(reach, block)
         mask = _mask(reach, block, keys, dtype)
-        calls.append(Call(queries, keys, *mask, holds_scores(queries.stop - queries.start)))
+        calls.append(BuiltInCall(queries, keys, *mask, holds_scores(queries.stop - queries.start)))
     return calls
 
 

@@ -13,7 +13,7 @@ BUILT_IN_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
 def padded_length(length: int) -> int:
-    """The next length that `delta_rule` takes: as few equal chunks as will do, each a multiple of 4."""
+    """Round up to a length that `delta_rule` takes: the fewest equal chunks, each a multiple of 4."""
     step = 4 * ceil(length / CHUNK)
     return step * ceil(length / step)
 
@@ -55,7 +55,7 @@ def _chunked(
         return mx.contiguous(x.transpose(1, 0, 3, 4, 2, 5))
 
     q, k, v, decay, beta = map(in_chunks, (q, k, v, decay[..., None], beta[..., None]))
-    # Multiplied out for each pair of tokens: a ratio of two running products would underflow to 0 / 0.
+    # The decay between each pair of tokens, multiplied out. A ratio of running products could be 0 / 0.
     later = mx.tri(size, size, -1)
     between = mx.cumprod(decay * later + (1 - later), axis=-2) * mx.tri(size, size, 0)
     since_start, until_end = mx.cumprod(decay, axis=-2), between[..., -1, :, None]
@@ -69,9 +69,9 @@ def _chunked(
     chunks = (mx.split(x, length // size) for x in (q, k, v, solve, mix, since_start, until_end))
     for q, k, v, solve, mix, since_start, until_end in zip(*chunks, strict=True):
         corrections = solve @ (v if matrix is None else v - since_start * (k @ matrix.mT))
-        output, learned = mix @ corrections, (corrections * until_end).mT @ k
+        output, update = mix @ corrections, (corrections * until_end).mT @ k
         outputs.append(output if matrix is None else output + since_start * (q @ matrix.mT))
-        matrix = learned if matrix is None else learned + since_start[..., -1:, :] * matrix
+        matrix = update if matrix is None else update + since_start[..., -1:, :] * matrix
     assert matrix is not None
     return (
         mx.concatenate(outputs).transpose(1, 0, 4, 2, 3, 5).reshape(batch, length, value_heads, value_dim),

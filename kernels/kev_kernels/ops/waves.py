@@ -32,7 +32,7 @@ class Wave(NamedTuple):
     length: int  # slots for each piece
 
 
-class Layout(NamedTuple):
+class WaveLayout(NamedTuple):
     waves: list[Wave]
     inputs: mx.array  # [slots + W - 1]: slot i convolves entries i to i + W - 1, numbered as in `Tree.taps`
     rows: mx.array  # [slots]: each slot's row; any row for padding
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 @once_per_pass
-def lay_out(tree: Tree, width: int) -> Layout:
+def lay_out(tree: Tree, width: int) -> WaveLayout:
     """A piece has at least W - 1 slots of padding, whose convolutions reach into the next piece's inputs."""
     waves = [wave for pieces in _generations(tree, width) for wave in _waves(pieces, width)]
     taps = tree.taps(width)[0]
@@ -55,7 +55,7 @@ def lay_out(tree: Tree, width: int) -> Layout:
     flat = np.concatenate([*inputs, inputs[-1][-1].repeat(width - 1)], dtype=np.int32)
     real = np.zeros((start, 1), np.float32)
     real[slots] = 1
-    return Layout(waves, *map(mx.array, (flat, np.minimum(flat[width - 1 :], len(slots) - 1), real, slots)))
+    return WaveLayout(waves, *map(mx.array, (flat, np.minimum(flat[width - 1 :], len(slots) - 1), real, slots)))
 
 
 def _generations(tree: Tree, width: int) -> list[list[Piece]]:
