@@ -43,7 +43,7 @@ class Kev:
     engine: Engine
     weights_fingerprint: str = ""
     calibration: LocalCalibration | None = None
-    lineage: str = ""  # identifies the weights at any precision
+    parent_fingerprint: str = ""  # by which a fit knows it: the same at any precision
 
     @property
     def stages(self) -> tuple[Stage, ...]:

@@ -19,7 +19,7 @@ from kev_mlx.engine import Engine, on_mlx_thread
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.runner import Runner
 from kev_mlx.errors import KevError
-from kev_mlx.fitting.folder import Fit, read_fit, resolve_reference
+from kev_mlx.fitting.folder import Fit, parent_fingerprint, read_fit, resolve_reference
 from kev_mlx.fitting.model import FittedKev
 from kev_mlx.kev import Kev
 from kev_mlx.models import Backbone, DiskEmbedding
@@ -115,7 +115,9 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
     converted.require_unchanged()
     _weights_in_use[converted.fingerprint] = weights
     calibration = LocalCalibration.from_head(converted.head_tensors)
-    return Kev(converted.manifest, settings, encoder, engine, converted.fingerprint, calibration, converted.lineage)
+    return Kev(
+        converted.manifest, settings, encoder, engine, converted.fingerprint, calibration, parent_fingerprint(converted)
+    )
 
 
 def start_engine(

@@ -1,5 +1,6 @@
 """`kev-mlx models`: the releases, and the conversions kept on this machine."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -23,6 +24,7 @@ def models(
     from kev_convert import home, resolving
     from kev_convert.store import cache
     from kev_convert.store.budget import gigabytes
+    from kev_convert.store.origin import refuse_fitted
     from kev_mlx.reports.models import print_models
 
     if refresh is not None and remove is not None:
@@ -30,6 +32,8 @@ def models(
     if (model := remove if refresh is None else refresh) is None:
         print_models()
         return
+    if Path(model).is_dir():
+        refuse_fitted(model)
     cache.clear_interrupted()
     if not (entries := cache.entries_of(model)):
         raise KevError(f"No conversion of {model} is kept in {home()}. `kev-mlx models` lists those that are.")

@@ -14,7 +14,7 @@ from kev_mlx.clients import DEFAULT_CONCURRENCY, KEY_VARIABLE, ClientOptions
 from kev_mlx.errors import KevError
 from kev_mlx.records import ReadOptions
 
-MODEL_HELP = "A short name (4b), a Hub id[@revision], a release folder or a converted folder. Default: KEV_MODEL, else 4b if it fits this Mac, else 0.8b."  # noqa: E501
+MODEL_HELP = "A short name (4b), a Hub id[@revision], or a folder: a release, a conversion or a fit. Default: KEV_MODEL, else 4b if it fits this Mac, else 0.8b."  # noqa: E501
 
 DataFile = Annotated[Path, Argument(metavar="DATA", help="CSV, TSV, .xlsx, JSONL or a JSON array. - is stdin.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON too.")]

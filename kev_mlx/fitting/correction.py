@@ -11,6 +11,7 @@ from kev_mlx.fitting.regression import Integers, Split, fit_readout, fit_scale
 from kev_mlx.result import Doubles
 
 FEWEST_ROWS = 20
+FEWEST_FOR_HIDDEN_STATES = 40  # with fewer, they win by luck as often as by merit
 # A richer method must win on held-out rows by both of these. The ratio refuses a small steady gain that one error
 # would undo, and the standard errors refuse a gain that comes from a few rows.
 LIKELIHOOD_RATIO = 20
@@ -28,10 +29,10 @@ def fit_correction(features: Floats, logits: Doubles, labels: Integers, split: S
     if split.group_count < FEWEST_ROWS or len(np.unique(split.folds)) < 2:
         return best
     one_hot = np.eye(logits.shape[1])[labels]
-    for candidate in (
-        fit_scale(logits, labels, split, features.shape[-1]),
-        fit_readout(features, labels, split, one_hot, logits),
-    ):
+    candidates = [fit_scale(logits, labels, split, features.shape[-1])]
+    if split.group_count >= FEWEST_FOR_HIDDEN_STATES:
+        candidates.append(fit_readout(features, labels, split, one_hot, logits))
+    for candidate in candidates:
         change = log_softmax(candidate.held_out, axis=1) - log_softmax(best.held_out, axis=1)
         gains = split.group_means((change * one_hot).sum(1))
         if gains.sum() > max(np.log(LIKELIHOOD_RATIO), STANDARD_ERRORS * gains.std(ddof=1) * len(gains) ** 0.5):

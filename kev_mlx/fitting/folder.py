@@ -52,7 +52,7 @@ def wording(question: RenderedQuestion) -> Hashable:
 
 def require_replaceable(out: Path) -> None:
     """`out` must be new, empty, or an earlier fit with nothing else in it."""
-    if not ((out / FIT).is_file() and {path.name for path in out.iterdir()} <= {FIT, TENSORS, ".DS_Store"}):
+    if not (out.is_dir() and {path.name for path in out.iterdir()} - {".DS_Store"} == {FIT, TENSORS}):
         require_vacant(out)
 
 
@@ -92,6 +92,13 @@ def read_fit(folder: Path) -> tuple[Fit, str]:
     return fit, _sha256(json.dumps([models, saved["questions"], _sha256(data)], sort_keys=True).encode())
 
 
+def parent_fingerprint(model: Converted) -> str:
+    """Of all that decides a model's logits, at any precision: its weights, and any local calibration in its head."""
+    return _sha256(
+        model.lineage.encode() + b"".join(tensor.tobytes() for _, tensor in sorted(model.head_tensors.items()))
+    )
+
+
 def resolve_reference(
     folder: Path, reference: ModelReference, base: Path | None, dtype: str | None, bits: int | None
 ) -> Converted:
@@ -104,7 +111,7 @@ def resolve_reference(
     except CheckpointError as error:
         moved = Path(source).is_absolute() and not Path(source).exists()
         raise CheckpointError(f"{folder} needs {source}. {f'It is not there. {advice}' if moved else error}") from None
-    if converted.lineage != reference.fingerprint:
+    if parent_fingerprint(converted) != reference.fingerprint:
         raise CheckpointError(f"{source} is not the model that {folder} was fitted on: its weights differ. {advice}")
     if converted.manifest.bits != reference.bits:
         say(f"{folder} was fitted at another --bits, so its figures and its tolerance may not hold. Fit again.")

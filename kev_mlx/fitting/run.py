@@ -197,4 +197,4 @@ def _reference(model: ModelPass) -> ModelReference:
     kev, source = model.kev, model.kev.manifest.source
     if source != DEMO and isinstance(location := locate(source), Path):
         source = str(location)
-    return ModelReference(source, kev.lineage, kev.manifest.bits, kev.temperature, model.depths)
+    return ModelReference(source, kev.parent_fingerprint, kev.manifest.bits, kev.temperature, model.depths)

@@ -2,7 +2,7 @@
 
 from kev_convert.store.releases import NOT_KEV
 from kev_mlx.evaluation.bootstrap import Estimate
-from kev_mlx.fitting.correction import FEWEST_ROWS
+from kev_mlx.fitting.correction import FEWEST_FOR_HIDDEN_STATES, FEWEST_ROWS
 from kev_mlx.fitting.summary import FitSummary, QuestionSummary
 from kev_mlx.records.files import excerpt
 from kev_mlx.reports.findings import MAX_QUESTIONS
@@ -10,8 +10,8 @@ from kev_mlx.reports.table import figure, print_table, print_text, span
 
 METHODS = {
     "correction": "A correction from the hidden states helps.",
-    "temperature": "A temperature helps, and the hidden states add nothing clear to it.",
-    "unchanged": "No correction helps clearly, so the model's own answers are kept.",
+    "temperature": "A temperature helps, and nothing clearly beats it.",
+    "unchanged": "Nothing clearly helps, so the model's own answers are kept.",
 }
 
 
@@ -39,7 +39,9 @@ def print_fit(summary: FitSummary) -> None:
 def _print_question(question: QuestionSummary, summary: FitSummary) -> None:
     method = METHODS[question.method]
     if question.labels < FEWEST_ROWS:
-        method = f"A correction needs {FEWEST_ROWS} labels, so the model's own answers are kept."
+        method = f"Improving its answers takes {FEWEST_ROWS} labels, so the model's own are kept."
+    elif question.labels < FEWEST_FOR_HIDDEN_STATES:
+        method += f" A correction from the hidden states needs {FEWEST_FOR_HIDDEN_STATES} labels."
     print_text(
         f"{excerpt(question.name, 60)}: {question.rows:,} different rows, {question.labels:,} labelled. {method}"
     )
