@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -63,8 +64,8 @@ class Answerer:
             result = await asyncio.wrap_future(future)
             trace.stages |= {"queue": result.outcome.queue_seconds, "model": result.outcome.model_seconds}
 
-            def write() -> str:
-                return render(result, model.name).model_dump_json()
+            def write() -> bytes:
+                return to_json(render(result, model.name))
 
             inline = threads is self._small and prepared.prompt.tokens - len(prepared.prompt.state) <= INLINE_TOKENS
             with trace.stage("respond"):

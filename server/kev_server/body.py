@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import re
 import sys
 import zlib
 from collections.abc import AsyncIterator, Callable
@@ -28,6 +29,8 @@ else:
 MAX_BODY_BYTES = 4 * 2**20  # as sent, and again once decompressed
 MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of all the requests in hand
 SMALL_BODY_BYTES = 32 * 2**10  # tokenized in milliseconds
+MAX_CONTAINERS = 250_000  # arrays and objects; 4 MiB can hold two million, and parsing those stops every thread
+STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 UPLOAD_SECONDS = 60
 LINGER_SECONDS = 5
 DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
@@ -38,6 +41,8 @@ DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
 
 def parse_json(content: bytes) -> Any:
     """By the standard library, whose reading of numbers and repeated keys is the one the model was trained on."""
+    if _brackets(content) > MAX_CONTAINERS and _brackets(STRING.sub(b"", content)) > MAX_CONTAINERS:
+        raise HTTPException(413, f"The body is over the limit of {MAX_CONTAINERS:,} arrays and objects.")
     try:
         return json.loads(content)
     except json.JSONDecodeError as error:
@@ -49,6 +54,10 @@ def parse_json(content: bytes) -> Any:
     except ValueError:
         digits = sys.get_int_max_str_digits()
         raise HTTPException(400, f"The body holds an integer of more than {digits:,} digits.") from None
+
+
+def _brackets(content: bytes) -> int:
+    return content.count(b"[") + content.count(b"{")
 
 
 class Intake:

@@ -12,17 +12,15 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from threading import Condition, Event, Lock, Thread
 
-import mlx.core as mx
-
 import kev_convert
 from kev_convert.store.budget import WORKING_BYTES
-from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError, ModelChangedError
 from kev_mlx.kev import Kev
 from kev_mlx.loading import ResolvedModel, cache_capacity, default_model
 from kev_mlx.settings import Settings
 from kev_server.errors import UnknownModelError, unavailable
 from kev_server.log import log
+from kev_server.memory import release_free_memory
 from kev_server.models import LoadedModel, ModelFacts, ServedModel
 from kev_server.names import MEANS_DEFAULT, is_release, name_models
 from kev_server.sources import ModelSource, weights_of
@@ -221,6 +219,7 @@ class ModelPool:
                     self._unload_idle()
                 finally:
                     self._memory.release()
+            self._release_when_due()
 
     def _reload_changed(self) -> None:
         asked = self._reload_asked and not any(model.loading for model in self.models)
@@ -239,10 +238,12 @@ class ModelPool:
                     continue
                 self._withdraw(model, copy)
             self._unload(model, copy)
+
+    def _release_when_due(self) -> None:
         busy = any(copy.users for _, copy in self._copies())
         if self._release_at is not None and time.monotonic() >= self._release_at and not busy:
             self._release_at = None
-            on_mlx_thread(mx.clear_cache)
+            release_free_memory()
 
     def _copies(self) -> list[tuple[ServedModel, LoadedModel]]:
         return [(model, copy) for model in self.models for copy in model.copies]

@@ -55,6 +55,22 @@ def test_request_larger_than_the_queue_does_not_shut_out_tickets(rigged):
     ticket.close()
 
 
+def test_large_permutes_do_not_shut_out_tickets(rigged):
+    (rigged.rig / "hold").touch()
+    question = {"type": "choice", "instructions": state_of(4000), "criteria": dict.fromkeys("abcdef")}
+    permute = {"request": {"state": "", "questions": {"q": question}}, "question": "q", "n_perm": 64}
+    callers, refused = [rigged.connect() for _ in range(6)], rigged.metric("kev_requests_total", status="429")
+    for connection in callers:
+        rigged.send(connection, ANSWER + "/permute", permute)
+    rigged.wait_until(lambda: rigged.metric("kev_requests_total", status="429") == refused + 3)
+    tickets = [enqueue(rigged, f"Ticket {number}.") for number in range(10)]
+    (rigged.rig / "hold").unlink()
+    assert [ticket.getresponse().status for ticket in tickets] == [200] * 10
+    assert rigged.metric("kev_queue_requests") == 3  # the permutes are still running
+    for connection in (*callers, *tickets):
+        connection.close()
+
+
 def test_state_that_needs_15_seconds_is_answered_by_the_default_sdk_and_computed_once(rigged):
     (rigged.rig / "seconds").write_text("0.75")
     computed, gave_up = rigged.metric(COMPUTED), rigged.metric("kev_requests_total", status="499")

@@ -7,6 +7,7 @@ import re
 import socket
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 import psutil
@@ -37,8 +38,9 @@ def with_state(state):
         (b"\xef\xbb\xbf" + SENT.replace(b", ", b",\r\n").replace(b"today,\r\n", b"today, "), JSON),
         (SENT.ljust(MAX_BODY_BYTES), JSON),
         ([SENT[:50], SENT[50:]], JSON),
+        (json.dumps(TICKET | {"note": '\\"[{' * 200_000}).encode(), JSON),
     ],
-    ids=["zstd", "two-frames", "large-zstd", "gzip", "charset", "windows-file", "at-the-limit", "chunked"],
+    ids=["zstd", "two-frames", "large-zstd", "gzip", "charset", "windows-file", "at-the-limit", "chunked", "brackets"],
 )
 def test_any_form_of_a_body_gets_the_same_answer(client, content, headers):
     response = client.post(ANSWER, content=content if isinstance(content, bytes) else iter(content), headers=headers)
@@ -106,12 +108,33 @@ def test_oversized_input_is_refused_before_memory_is_spent(start, smallest):
         (with_state(b'"%b"' % (b"7" * 4_000_000)), JSON, 400),
         (with_state(b"[" * 32 + b"0," * 2_000_000 + b"0" + b"]" * 32), JSON, 400),
         (json.dumps({"state": "", "questions": questions}), JSON, 422),
+        (with_state(b"[" + b"[[[]]]," * 500_000 + b"0]"), JSON, 413),
     ]
     with client_of(server) as client:
         for number, (content, headers, status) in enumerate(oversized):
             assert "limit" in refusal(client.post(ANSWER, content=content, headers=headers), status)
             assert peak_memory(server) - before < 300e6, number
-        assert client.post(ANSWER, json=TICKET).status_code == 200
+        question = {"type": "predicate", "instructions": ""} | dict.fromkeys(map(hex, range(300_000)), 0)
+        assert client.post("/v1/decisions", json={"input": "", "questions": [question]}).status_code == 400
+        assert client.post(ANSWER, json=TICKET).status_code == 200 and peak_memory(server) - before < 300e6
+
+
+def test_longest_ids_cost_little_and_a_ticket_is_answered_meanwhile(start):
+    server = start("--model", "demo").ready()
+    before, questions = peak_memory(server), {f"{number:04}" + "😀" * 1020: {"type": "noul"} for number in range(1000)}
+    body = gzip.compress(json.dumps({"state": "", "questions": questions}, ensure_ascii=False).encode())
+    with client_of(server) as client, ThreadPoolExecutor() as pool:
+        large = pool.submit(client.post, ANSWER, content=body, headers={"content-encoding": "gzip"})
+        server.wait_until(lambda: server.metric("kev_computed_tokens_total"))
+        assert client.post(ANSWER, json=TICKET).is_success and not large.done()
+        assert list(large.result().json()["answers"]) == list(questions)
+    assert peak_memory(server) - before < 300e6
+
+
+def test_permute_that_would_repeat_megabytes_of_names_is_refused(client):
+    question = {"type": "choice", "criteria": {" " * 40_000: None, "-" * 40_000: None}}
+    permute = {"request": {"state": "", "questions": {"q": question}}, "question": "q", "n_perm": 64}
+    assert "n_perm: The runs would repeat" in refusal(client.post(ANSWER + "/permute", json=permute), 422)
 
 
 def test_declared_length_is_refused_unread(server):

@@ -1,8 +1,9 @@
 """The bodies of OpenAI's Decisions API, as its Python SDK defines them."""
 
+from itertools import islice
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from kev_mlx.protocol.request import MAX_OPTIONS, Name, OptionName, Parsed
@@ -93,6 +94,12 @@ class Closed(BaseModel):
     """Refuses unknown fields: to drop a misspelt one would change the question."""
 
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _first_fields(cls, data: Any) -> Any:
+        """One more field than we know is enough to refuse. Pydantic would make an error for each of a million."""
+        return dict(islice(data.items(), len(cls.model_fields) + 1)) if isinstance(data, dict) else data
 
 
 class ChoiceOption(Closed):

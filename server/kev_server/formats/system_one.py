@@ -5,10 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from kev_mlx.protocol.request import PermuteRequest, Request
+from kev_mlx.errors import Problem, RequestError
+from kev_mlx.protocol.request import Choice, PermuteRequest, Request
 from kev_mlx.protocol.response import PermuteResponse, Response
 from kev_server.errors import Refusal
 from kev_server.formats.endpoint import Call, Endpoint, ErrorShape
+
+MAX_PERMUTED_CHARACTERS = 2**22  # one token can be 128 characters, so the token limit does not bound the response
 
 
 class FieldProblem(BaseModel):
@@ -37,6 +40,10 @@ def _parse(body: Any, *, separate: bool = False) -> Call:
 
 def _parse_permute(body: Any) -> Call:
     permute = PermuteRequest.parse(body)
+    question = permute.request.questions.get(permute.question)
+    if isinstance(question, Choice) and permute.n_perm * sum(map(len, question.criteria)) > MAX_PERMUTED_CHARACTERS:
+        message = f"The runs would repeat over {MAX_PERMUTED_CHARACTERS:,} characters of option names. Ask for fewer"
+        raise RequestError(Problem(("n_perm",), message, "too_long"))
     return Call(
         permute.request.model, lambda kev: kev.prepare_permute(permute), lambda result, _: result.permute_response()
     )
