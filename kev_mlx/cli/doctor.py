@@ -68,7 +68,7 @@ def _print_kernels(dtype: str, recheck: bool) -> None:
     from kev_kernels.shapes import KERNELS
     from kev_kernels.verdicts import verdict_on
 
-    print("\nMetal kernels. Plain MLX operations take the place of any that is not used.")
+    print("\nMetal kernels. Where one is not used, a GPU runs plain MLX operations and a CPU runs numpy.")
     reason, releases = why_only_ops(), _releases_by_shape()
     for kind, kernel in KERNELS.items():
         if reason:

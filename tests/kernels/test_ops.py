@@ -207,3 +207,21 @@ def test_attention_follows_any_tree(shape, readouts_only, gpu_rules):
         expected.append(reference.attention(queries[rows], seen[:, 0], seen[:, 1]))
         assert tree.positions[rows].tolist() == list(range(len(seen) - len(rows), len(seen)))
     np.testing.assert_allclose(output, np.concatenate(expected)[wanted], atol=1e-5)
+
+
+def test_gradients_are_the_same_with_a_gpus_waves_and_compiled_chains(monkeypatch):
+    def gradients(gpu_rules, questions):
+        for module in ("elementwise", "waves"):
+            monkeypatch.setattr(f"kev_kernels.ops.{module}.on_gpu", lambda: gpu_rules)
+        tree = Tree(samples.request([21, 2], questions, samples.prefix(3)))
+        call = samples.call_on(tree, DeltaShape(1, 2, 8, 8, 4), mx.float32)
+
+        def loss(inputs, weights):
+            changed = call._replace(inputs=DeltaInputs(*inputs), weights=DeltaWeights(*weights, *call.weights[4:]))
+            return changed.run(OPS)[0].square().sum()
+
+        return [x for part in mx.grad(loss, (0, 1))([*call.inputs], [*call.weights[:4]]) for x in part]
+
+    for questions in ([1, 9, 30], [5]):  # the second reuses what was compiled for the first
+        for found, expected in zip(gradients(True, questions), gradients(False, questions), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4 * mx.abs(expected).max().item())
