@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 
 from kev_mlx.engine.memory import Floats
 from kev_mlx.fitting.readouts import Readout
-from kev_mlx.fitting.regression import Integers, Split, fit_readout, fit_scale
+from kev_mlx.fitting.regression import Integers, Split, calibrated, fit_probes, fit_scale
 from kev_mlx.result import Doubles
 
 FEWEST_ROWS = 20
@@ -31,7 +31,7 @@ def fit_correction(features: Floats, logits: Doubles, labels: Integers, split: S
     one_hot = np.eye(logits.shape[1])[labels]
     candidates = [fit_scale(logits, labels, split, features.shape[-1])]
     if split.group_count >= FEWEST_FOR_HIDDEN_STATES:
-        candidates.append(fit_readout(features, labels, split, one_hot, logits))
+        candidates.append(calibrated(fit_probes(features, [one_hot], split)[0], labels, split, logits))
     for candidate in candidates:
         change = log_softmax(candidate.held_out, axis=1) - log_softmax(best.held_out, axis=1)
         gains = split.group_means((change * one_hot).sum(1))

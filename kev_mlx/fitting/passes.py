@@ -12,9 +12,10 @@ from kev_convert.console import progress
 from kev_mlx.clients.client import probabilities_in
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError, RequestError
-from kev_mlx.fitting.chains import LOG_FLOOR, ModelOutputs
+from kev_mlx.fitting.chains import ModelOutputs
 from kev_mlx.fitting.readouts import pooled_depths
 from kev_mlx.fitting.rows import RepeatedQuestion
+from kev_mlx.fitting.shortcuts import LOG_FLOOR
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.encoder import Pooling
 from kev_mlx.records.files import at_line, refuse_lines

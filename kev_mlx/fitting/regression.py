@@ -4,8 +4,9 @@ Ridge regression has a closed form for those held-out predictions. A small logis
 them beside the model's own logits (pre-validation: Tibshirani and Efron, 2002).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -54,7 +55,7 @@ class Candidate(NamedTuple):
     held_out: Doubles  # [N, K]: each row's logits from a fit without it
 
 
-class _Probe(NamedTuple):
+class Probe(NamedTuple):
     weights: Doubles  # [B, H, K]
     bias: Doubles  # [K]
     held_out: Doubles  # [N, K]
@@ -72,16 +73,28 @@ class _Blend(NamedTuple):
 
 def fit_scale(logits: Doubles, labels: Integers, split: Split, hidden: int) -> Candidate:
     """A temperature alone."""
-    nothing = _Probe(np.zeros((0, hidden, logits.shape[1])), np.zeros(logits.shape[1]), np.zeros_like(logits))
-    return _calibrated([nothing], logits, labels, split)
+    nothing = Probe(np.zeros((0, hidden, logits.shape[1])), np.zeros(logits.shape[1]), np.zeros_like(logits))
+    return calibrated([nothing], labels, split, logits)
 
 
-def fit_readout(
-    features: Floats, labels: Integers, split: Split, targets: Doubles, logits: Doubles | None = None
-) -> Candidate:
-    """Regress `targets` [N, K] on `features` [N, B, H], then calibrate on the labels, beside the model's `logits`."""
-    logits = np.zeros_like(targets) if logits is None else logits
-    return _calibrated(list(_ridge(features, targets, split)), logits, labels, split)
+def fit_probes(features: Floats, targets: Sequence[Doubles], split: Split) -> list[list[Probe]]:
+    """For each question's targets [N, K], a probe on `features` [N, B, H] at each penalty. They share the solving."""
+    probes, stops = list(_ridge(features, np.hstack(targets), split)), np.cumsum([each.shape[1] for each in targets])
+    return [
+        [Probe(*(part[..., start:stop] for part in probe)) for probe in probes] for start, stop in pairwise([0, *stops])
+    ]
+
+
+def calibrated(probes: list[Probe], labels: Integers, split: Split, logits: Doubles | None = None) -> Candidate:
+    """The best of the probes, scaled to fit the labels beside the model's `logits`, if it has run."""
+    logits = np.zeros_like(probes[0].held_out) if logits is None else logits
+    blends = [_blend(logits, probe.held_out, labels) for probe in probes]
+    blend, probe = min(zip(blends, probes, strict=True), key=lambda pair: pair[0].loss)
+    held_out = np.empty_like(logits)
+    for held in split.held_out():
+        held_out[held] = _blend(logits[~held], probe.held_out[~held], labels[~held])(logits[held], probe.held_out[held])
+    parts = blend.probe_scale * probe.weights, blend.probe_scale * probe.bias + blend.bias, blend.scale
+    return Candidate(Readout(*(np.array(part, np.float32) for part in parts)), held_out)
 
 
 def standard_spread(features: Floats) -> Floats:
@@ -91,7 +104,7 @@ def standard_spread(features: Floats) -> Floats:
     return spread
 
 
-def _ridge(features: Floats, targets: Doubles, split: Split) -> Iterator[_Probe]:
+def _ridge(features: Floats, targets: Doubles, split: Split) -> Iterator[Probe]:
     """One probe for each penalty. There are more features than rows, so it is solved in the rows' space."""
     rows, blocks, hidden = features.shape
     mean, spread = features.mean(0), standard_spread(features) * (blocks * hidden) ** 0.5
@@ -105,17 +118,7 @@ def _ridge(features: Floats, targets: Doubles, split: Split) -> Iterator[_Probe]
         for members in shared:
             errors[members] = np.linalg.solve(inverse[np.ix_(members, members)], dual[members])
         weights = (standard.T @ dual.astype(np.float32)).reshape(blocks, hidden, -1) / spread[..., None]
-        yield _Probe(weights, dual.sum(0) - np.tensordot(mean, weights), targets - errors)
-
-
-def _calibrated(probes: list[_Probe], logits: Doubles, labels: Integers, split: Split) -> Candidate:
-    blends = [_blend(logits, probe.held_out, labels) for probe in probes]
-    blend, probe = min(zip(blends, probes, strict=True), key=lambda pair: pair[0].loss)
-    held_out = np.empty_like(logits)
-    for held in split.held_out():
-        held_out[held] = _blend(logits[~held], probe.held_out[~held], labels[~held])(logits[held], probe.held_out[held])
-    parts = blend.probe_scale * probe.weights, blend.probe_scale * probe.bias + blend.bias, blend.scale
-    return Candidate(Readout(*(np.array(part, np.float32) for part in parts)), held_out)
+        yield Probe(weights, dual.sum(0) - np.tensordot(mean, weights), targets - errors)
 
 
 def _blend(logits: Doubles, probe: Doubles, labels: Integers) -> _Blend:

@@ -15,21 +15,13 @@ from kev_convert.store.releases import DEMO
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import ScoredQuestion, folds
 from kev_mlx.fitting import DEFAULT_TOLERANCE
-from kev_mlx.fitting.chains import (
-    UNLABELLED,
-    ChosenChain,
-    Examples,
-    ModelOutputs,
-    add_shortcuts,
-    choose_models,
-    rows_for_a_shortcut,
-    work_by_stage,
-)
+from kev_mlx.fitting.chains import UNLABELLED, ChosenChain, Examples, ModelOutputs, choose_models, work_by_stage
 from kev_mlx.fitting.folder import Fit, FittedQuestion, ModelReference, require_replaceable, write_fit
 from kev_mlx.fitting.passes import ModelPass, distinct_states
 from kev_mlx.fitting.readouts import Chain
 from kev_mlx.fitting.regression import Split
 from kev_mlx.fitting.rows import RepeatedQuestion, repeated_questions
+from kev_mlx.fitting.shortcuts import add_shortcuts, rows_for_a_shortcut
 from kev_mlx.fitting.summary import FitSummary, summarize_question
 from kev_mlx.kev import Kev
 from kev_mlx.loading import default_model, load

@@ -9,15 +9,25 @@ from kev_mlx.fitting.regression import Integers
 from kev_mlx.result import Doubles
 
 RISK = 0.05  # that the true harm is over the tolerance
+# A rare answer could vanish within the tolerance, so no answer may lose more than this share of its rows, or count.
+MOST_LOST_SHARE = 0.25
+MOST_LOST_ROWS = 2
 
 
 def lowest_safe_threshold(
-    confidence: Doubles, harm: Doubles, harm_otherwise: Doubles, groups: Integers, tolerance: float, risk: float = RISK
+    confidence: Doubles,
+    harm: Doubles,
+    harm_otherwise: Doubles,
+    truth: Integers,
+    groups: Integers,
+    tolerance: float,
+    risk: float = RISK,
 ) -> float | None:
     """All are [N], of held-out rows. A row's harm is 1 for a spoilt answer, -1 for a mended one, and otherwise 0.
 
     `harm` applies where the stage answers, and `harm_otherwise` where it passes. Thresholds are tested from the
     highest down until one fails, so the many tests share one `risk`. A group of rows counts as one row.
+    `truth` is each row's right option.
     """
     order, weights = np.argsort(-confidence), 1 / np.bincount(groups)[groups]
 
@@ -28,7 +38,9 @@ def lowest_safe_threshold(
 
     ends = np.flatnonzero(np.diff(confidence[order], append=-1))  # a threshold cannot part equal values
     scores = _score(count(1)[ends], count(-1)[ends], weights.sum(), tolerance)
-    safe = ends[np.logical_and.accumulate(scores <= NormalDist().inv_cdf(risk))]
+    lost = (np.eye(truth.max() + 1)[truth] * (harm - harm_otherwise)[:, None])[order].cumsum(0)[ends]  # [ends, K]
+    spares_all = (lost <= np.maximum(MOST_LOST_ROWS, MOST_LOST_SHARE * np.bincount(truth))).all(1)
+    safe = ends[np.logical_and.accumulate((scores <= NormalDist().inv_cdf(risk)) & spares_all)]
     return float(confidence[order][safe[-1]]) if len(safe) else None
 
 

@@ -65,15 +65,17 @@ def _print_question(question: QuestionSummary, summary: FitSummary) -> None:
         reason = needed if judged < summary.rows_for_a_shortcut else "None is both safe and worth its time"
         print_text(f"No shortcut. {reason}, at a --tolerance of {summary.tolerance:g}.")
     if share := question.escalated_share:
-        print_text(f"{summary.larger} answers {_estimate(share, '.0%')}.")
+        why = f" {summary.parent} is not shown to be safe on enough rows to save time." * (share.value == 1)
+        print_text(f"{summary.larger} answers {_estimate(share, '.0%')}.{why}")
     elif summary.larger:
         print_text(f"Nothing goes to {summary.larger}: without it the answers stay within the tolerance.")
     if question.shortcut_share or summary.larger:
-        harm = "accuracy falls by" if question.tolerance_bounds == "accuracy" else "the share of changed answers is"
-        print_text(
-            f"Against {summary.larger or 'the full path'} on every row, {harm} {question.harm:.3f}: "
-            f"at most {summary.tolerance:g}, with 95% confidence."
-        )
+        against = f"Against {summary.larger or 'the full path'} on every row"
+        if question.tolerance_bounds == "accuracy":
+            found, bound = f"accuracy moves by {0 - question.harm:+.3f}", f"it falls by at most {summary.tolerance:g}"
+        else:
+            found, bound = f"{question.harm:.1%} of answers change", f"at most {summary.tolerance * 100:g}% do"
+        print_text(f"{against}, {found}. With 95% confidence {bound}.")
 
 
 def _estimate(estimate: Estimate, form: str) -> str:

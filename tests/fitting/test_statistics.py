@@ -6,10 +6,11 @@ from scipy.special import log_softmax
 from scipy.stats import binom
 from sklearn.linear_model import Ridge
 
-from kev_mlx.fitting.chains import UNLABELLED, Examples, ModelOutputs, add_shortcuts, choose_models
+from kev_mlx.fitting.chains import UNLABELLED, Examples, ModelOutputs, choose_models
 from kev_mlx.fitting.correction import fit_correction
 from kev_mlx.fitting.familiarity import fit_familiarity
-from kev_mlx.fitting.regression import PENALTIES, Split, _ridge, standard_spread
+from kev_mlx.fitting.regression import PENALTIES, Split, fit_probes, standard_spread
+from kev_mlx.fitting.shortcuts import add_shortcuts
 from kev_mlx.fitting.tolerance import fewest_rows, lowest_safe_threshold
 
 OPTIONS, HIDDEN, DEPTHS, LAYERS = 4, 32, (0, 2, 8), 16
@@ -49,7 +50,9 @@ def test_held_out_predictions_are_those_of_scikit_learn_refitted_without_each_gr
     groups, targets = np.repeat(np.arange(15), [1, 2, 3] * 5), np.eye(OPTIONS)[labels]
     standard = ((features - features.mean(0)) / standard_spread(features)).reshape(30, -1) / features[0].size ** 0.5
     inputs = np.c_[standard, np.ones(30)]
-    for penalty, probe in zip(PENALTIES, _ridge(features, targets, split(30, groups)), strict=True):
+    for penalty, probe in zip(
+        PENALTIES, fit_probes(features, [targets[:, :2], targets], split(30, groups))[1], strict=True
+    ):
         ridge = Ridge(penalty, fit_intercept=False)
         predicted = np.tensordot(features, probe.weights) + probe.bias
         np.testing.assert_allclose(predicted, ridge.fit(inputs, targets).predict(inputs), atol=1e-4)
@@ -92,7 +95,7 @@ def test_the_true_harm_passes_the_tolerance_in_about_one_fit_of_twenty_at_most(m
         confidence, luck = random.random((2, rows))
         chance = 0.3 * (1 - confidence)
         harm = (luck < chance) * 1.0 - (luck > 1 - mended * chance)
-        threshold = lowest_safe_threshold(confidence, harm, np.zeros(rows), np.arange(rows), 0.02)
+        threshold = lowest_safe_threshold(confidence, harm, np.zeros(rows), np.zeros(rows, int), np.arange(rows), 0.02)
         true_harms.append(0.3 * (1 - mended) * (1 - threshold) ** 2 / 2)
     assert np.sum(np.array(true_harms) > 0.02) <= binom.ppf(0.95, 400, 0.05)
     assert np.median(true_harms) > 0.007  # and it is not safe merely by taking little
@@ -101,7 +104,7 @@ def test_the_true_harm_passes_the_tolerance_in_about_one_fit_of_twenty_at_most(m
 def test_too_few_rows_or_groups_show_nothing_to_be_safe():
     def threshold(groups):
         nothing = np.zeros(len(groups))
-        return lowest_safe_threshold(np.linspace(0.5, 1, len(groups)), nothing, nothing, groups, 0.02)
+        return lowest_safe_threshold(np.linspace(0.5, 1, len(groups)), nothing, nothing, 0 * groups, groups, 0.02)
 
     enough = fewest_rows(0.02)
     assert threshold(np.arange(enough)) == 0.5
@@ -111,7 +114,9 @@ def test_too_few_rows_or_groups_show_nothing_to_be_safe():
 
 def test_rows_of_equal_confidence_are_taken_together_or_not_at_all():
     harm = (np.arange(1000) >= 900) * 1.0
-    assert lowest_safe_threshold(np.ones(1000), harm, np.zeros(1000), np.arange(1000), 0.02) is None
+    assert (
+        lowest_safe_threshold(np.ones(1000), harm, np.zeros(1000), np.zeros(1000, int), np.arange(1000), 0.02) is None
+    )
 
 
 def test_states_on_another_subject_are_unfamiliar():
@@ -142,6 +147,13 @@ def test_a_shortcut_keeps_within_the_tolerance_on_new_rows(labelled):
     assert np.mean(full == truth) - np.mean(np.where(taken, quick.argmax(1), full) == truth) <= 0.02
 
 
+def test_a_shortcut_does_not_spend_the_tolerance_on_wiping_out_a_rare_answer():
+    """One row in a hundred is a yes, which the model sees and the state does not show."""
+    labels = (np.arange(2000) % 100 == 0).astype(int)
+    chosen = with_shortcut(examples(draw(0, 2000, 0)[0], 8 * np.eye(2)[labels], labels))
+    assert chosen.logits.argmax(1)[labels == 1].mean() >= 0.75
+
+
 def test_no_shortcut_where_the_state_shows_nothing_or_the_rows_are_few():
     assert with_shortcut(examples(*draw(0, 1000, 0, skill=4))).chain.shortcut is None
     assert with_shortcut(examples(*draw(0, 100, 2, skill=4))).chain.shortcut is None
@@ -155,7 +167,8 @@ def test_a_shortcut_stops_at_the_first_depth_that_knows_enough():
 
 
 def test_no_shortcut_where_another_question_needs_the_long_state_anyway():
-    easy, hard = (examples(*draw(0, 500, signal, skill=4), state_tokens=2000) for signal in (1, 0))
+    features = draw(0, 500, 1)[0]  # they show the labels of seed 0 alone
+    easy, hard = (examples(features, *draw(seed, 500, 1, skill=4)[1:], state_tokens=2000) for seed in (0, 1))
     assert with_shortcut(easy).chain.shortcut
     chosen = add_shortcuts([easy, hard], [choose_models(each, 0.02) for each in (easy, hard)], DEPTHS, LAYERS, 0.02)
     assert not any(each.chain.shortcut for each in chosen)
