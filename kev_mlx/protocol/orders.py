@@ -1,9 +1,11 @@
 """Orders in which to show a choice question's options. Later options see earlier ones, so order moves the answer."""
 
+from functools import lru_cache
 from math import factorial
 from random import Random
 
 
+@lru_cache(maxsize=256)  # a request's questions share their lists, which nobody changes
 def balanced_orders(options: int, count: int) -> list[list[int]]:
     """Up to `count` different orders, the given one first: evenly spaced rotations, then their mirror images."""
 

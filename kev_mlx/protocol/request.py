@@ -88,7 +88,7 @@ class Choice(Parsed):
 
     type: Literal["choice"] = "choice"
     instructions: Json = None
-    criteria: dict[OptionName, Json] = Field(min_length=1, max_length=MAX_OPTIONS)
+    criteria: dict[OptionName, Json] = Field(min_length=1, max_length=MAX_OPTIONS, fail_fast=True)
 
 
 class Score(Parsed):
@@ -96,7 +96,7 @@ class Score(Parsed):
 
     type: Literal["score"] = "score"
     instructions: Json = None
-    criteria: list[Json] = Field(min_length=1, max_length=MAX_OPTIONS)
+    criteria: list[Json] = Field(min_length=1, max_length=MAX_OPTIONS, fail_fast=True)
 
     @field_validator("criteria", mode="before")
     @classmethod
@@ -125,7 +125,8 @@ Question = Annotated[Noul | Choice | Score, Field(discriminator="type"), BeforeV
 class Request(Parsed):
     state: Json = Field(description="The text, or any JSON value, that the questions are about.")
     model: Name = "kev-latest"
-    questions: dict[Name, Question] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    # `fail_fast`, here and on the options: an error for each of a million bad values would take a gigabyte.
+    questions: dict[Name, Question] = Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)
     assets: Any = Field(default=None, description="Refused unless empty: Kev reads text only.", exclude=True)
     images: Any = Field(default=None, description="Refused unless empty: Kev reads text only.", exclude=True)
 

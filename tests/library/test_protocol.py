@@ -298,3 +298,14 @@ def test_the_tokenizer_never_gets_more_than_a_piece(monkeypatch):
     assert encode("~" * 70_000, truncate_states=True).state_tokens_sent == 70_001
     assert Encoder(tokenizer()).count_tokens("~" * 70_000) == 70_000
     assert max(lengths) == 10_000
+
+
+def test_validation_stops_at_the_first_bad_value():
+    nan = float("nan")
+    for question in (
+        {"type": "score", "criteria": [nan] * 9},
+        {"type": "choice", "criteria": dict.fromkeys("ab", nan)},
+    ):
+        with pytest.raises(RequestError) as error:
+            Request.parse({"state": "", "questions": dict.fromkeys("xyz", question)})
+        assert len(error.value.problems) == 1
