@@ -11,6 +11,8 @@ from kev_mlx.engine import on_mlx_thread
 def release_free_memory() -> None:
     """Python, MLX and malloc each keep what has been freed, to use it again."""
     gc.collect()
+    # Building a layer splits MLX's random key, lazily. Nothing evaluates that chain, so each load would lengthen it.
+    on_mlx_thread(lambda: mx.random.seed(0))
     on_mlx_thread(mx.clear_cache)
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):  # glibc
