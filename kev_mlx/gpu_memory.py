@@ -1,5 +1,7 @@
 """What MLX keeps in memory between requests."""
 
+import ctypes
+
 import mlx.core as mx
 
 from kev_kernels.device import working_set_bytes
@@ -19,3 +21,15 @@ def wire_weights() -> None:
         mx.synchronize()
         mx.clear_cache()
         mx.set_wired_limit(min(mx.get_active_memory() + WIRING_MARGIN, working_set))
+
+
+def release_free_memory() -> None:
+    """MLX and malloc each keep what has been freed, to use it again. Call this on the MLX thread."""
+    # Building a layer splits the thread's random key, lazily. Nothing evaluates that chain, so each load lengthens it.
+    mx.random.seed(0)
+    mx.clear_cache()
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):  # glibc
+        libc.malloc_trim(ctypes.c_size_t(0))
+    elif hasattr(libc, "malloc_zone_pressure_relief"):  # macOS: of every zone, as much as it can
+        libc.malloc_zone_pressure_relief(None, ctypes.c_size_t(0))

@@ -19,7 +19,7 @@ from kev_mlx.engine.runner import PassResult, Runner, state_means
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.engine.thread import on_mlx_thread, require_mlx_thread, schedule
 from kev_mlx.errors import BusyError, KevError, ModelChangedError, ModelError
-from kev_mlx.gpu_memory import wire_weights
+from kev_mlx.gpu_memory import release_free_memory, wire_weights
 from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.settings import Settings
 
@@ -103,7 +103,7 @@ class Engine:
             self._end_all(ModelError(CLOSED))
             self.forget()
             del self.runner
-            Runner.release_memory()
+            release_free_memory()
             wire_weights()  # those of other models
 
         with self._lock:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from ipaddress import ip_address
 from pathlib import Path
+from xml.parsers.expat import ExpatError
 
 from kev_convert.files import new_file
 from kev_mlx.errors import KevError
@@ -38,7 +39,10 @@ class LaunchAgent:
     @property
     def url(self) -> str | None:
         """Where this machine reaches the installed server."""
-        arguments = plistlib.loads(self.plist.read_bytes())["ProgramArguments"] if self.plist.exists() else []
+        try:
+            arguments = plistlib.loads(self.plist.read_bytes())["ProgramArguments"]
+        except (FileNotFoundError, ValueError, KeyError, ExpatError):  # installing again mends a damaged one
+            return None
         options = dict(argument.partition("=")[::2] for argument in arguments)
         if not (options.get("--host") and options.get("--port")):
             return None

@@ -5,6 +5,7 @@ every answer is wholly one model's. Loading and closing block, and happen on thr
 """
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -14,13 +15,14 @@ from threading import Condition, Event, Lock, Thread
 
 import kev_convert
 from kev_convert.store.budget import WORKING_BYTES
+from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError, ModelChangedError
+from kev_mlx.gpu_memory import release_free_memory
 from kev_mlx.kev import Kev
 from kev_mlx.loading import ResolvedModel, cache_capacity, default_model
 from kev_mlx.settings import Settings
 from kev_server.errors import UnknownModelError, unavailable
 from kev_server.log import log
-from kev_server.memory import release_free_memory
 from kev_server.models import LoadedModel, ModelFacts, ServedModel
 from kev_server.names import MEANS_DEFAULT, is_release, name_models
 from kev_server.sources import ModelSource, weights_of
@@ -243,7 +245,8 @@ class ModelPool:
         busy = any(copy.users for _, copy in self._copies())
         if self._release_at is not None and time.monotonic() >= self._release_at and not busy:
             self._release_at = None
-            release_free_memory()
+            gc.collect()
+            on_mlx_thread(release_free_memory)
 
     def _copies(self) -> list[tuple[ServedModel, LoadedModel]]:
         return [(model, copy) for model in self.models for copy in model.copies]

@@ -7,6 +7,7 @@ from threading import Thread
 
 import httpx2
 
+from kev_mlx.engine.thread import require_mlx_thread
 from kev_mlx.kev import Kev
 from kev_server.app import create_app
 
@@ -35,6 +36,7 @@ class InProcessTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         return await asyncio.wrap_future(self._send(request, await request.aread()))
 
     def _send(self, request: httpx2.Request, body: bytes) -> Future[httpx2.Response]:
+        require_mlx_thread()  # a forked child has no loop thread either, and would wait for ever
         # A base URL that is left over from a gateway has a path before the API's own.
         path = "".join(request.url.path.rpartition("/v1/")[1:])
         local = httpx2.Request(request.method, request.url.copy_with(path=path), headers=request.headers, content=body)

@@ -141,7 +141,7 @@ def test_schemathesis_finds_no_fault(keyed, tmp_path):
     assert "Tested: 7" in output
 
 
-def test_trained_checkpoint_gives_its_recorded_answers(start, shared, stand_in):
+def test_trained_checkpoint_gives_its_recorded_answers_and_then_its_memory(start, shared, stand_in):
     def lines(path):
         return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()][::24]
 
@@ -149,12 +149,14 @@ def test_trained_checkpoint_gives_its_recorded_answers(start, shared, stand_in):
         return client.system_one(record["state"], record["questions"]).answers
 
     records, recorded = lines(shared / "data" / "test.jsonl"), lines(shared / "trained" / "expected-test.jsonl")
-    server = start("--model", stand_in.model, "--base", stand_in.base, "--dtype", "float32").ready()
+    server = start("--model", stand_in.model, "--base", stand_in.base, "--dtype=float32", "--keep-alive=2").ready()
     with (
         sdk.TypeSafeClient(base_url=server.url, api_key="unused", timeout=600) as client,
         ThreadPoolExecutor(8) as pool,
     ):
         replies = list(pool.map(ask, records))
+    loaded, weights = (server.metric("kev_memory_bytes", kind=kind) for kind in ("resident", "mlx_active"))
+    server.wait_until(lambda: loaded - server.metric("kev_memory_bytes", kind="resident") >= weights > 4e8)
     worst, right, recorded_right = 0, [], []
     for record, answers, expected in zip(records, replies, recorded, strict=True):
         for name, answer in answers.items():

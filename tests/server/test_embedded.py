@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +107,13 @@ def test_transport_raises_the_servers_errors(kev, call, error):
     client = sdk.TypeSafeClient(base_url="http://127.0.0.1:9", api_key="unused", transport=kev.transport())
     with pytest.raises(error):
         client.system_one(**TICKET | call)
+
+
+def test_transport_in_a_forked_child_fails_instead_of_hanging(kev, monkeypatch):
+    client = httpx2.Client(transport=kev.transport())
+    with monkeypatch.context() as patch, pytest.raises(kev_mlx.KevError, match="forked"):
+        patch.setattr(os, "getpid", lambda: -1)
+        client.post(f"http://localhost{ANSWER}", json=TICKET)
 
 
 def test_dropped_transport_ends_its_thread(kev):

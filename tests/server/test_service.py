@@ -125,6 +125,13 @@ def test_installing_again_replaces_the_job_and_keeps_the_key(home, port, monkeyp
     assert changes(home) == ["enable", "bootstrap", *["bootout", "enable", "bootstrap"] * 2]
 
 
+def test_damaged_job_can_be_replaced(home, port):
+    LaunchAgent().plist.parent.mkdir(parents=True)
+    LaunchAgent().plist.write_text("<?xml version='1.0'?><plist><dict>")
+    (home / "loaded").touch()
+    assert f":{port}" in service("install", "--model", "demo", "--port", port)
+
+
 def test_uninstall_removes_the_job_and_the_key(home, port, monkeypatch):
     monkeypatch.setenv("KEV_API_KEY", KEY)
     service("install", "--model", "demo", "--port", port)
