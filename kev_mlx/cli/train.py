@@ -15,7 +15,7 @@ from kev_mlx.errors import KevError
 def train(
     context: Context,
     data: DataFile,
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the trained checkpoint.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the trained checkpoint.")] = Path("runs/kev"),
     init_from: Annotated[str | None, Option(metavar="MODEL", help="The checkpoint to go on from.")] = None,
     base: Annotated[
         str | None,
@@ -61,7 +61,7 @@ def train(
     max_state: Annotated[int | None, Option(metavar="N", help="Refuse states of more tokens. Default: 4096.")] = None,
     bits: Annotated[int | None, Option(metavar="8|6|4", help="Quantize the frozen base, to fit a small Mac.")] = None,
     dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="Of the frozen base. Default: bfloat16 on a GPU, float32 on the CPU.")
+        str | None, Option(metavar="TYPE", help="Of the frozen base. Default: KEV_DTYPE, else bfloat16 on a GPU.")
     ] = None,
     weights_dtype: Annotated[str | None, Option(hidden=True)] = None,
     one_temperature: OneTemperature = False,

@@ -47,12 +47,12 @@ def test_upstreams_command_runs_and_its_skill_can_go_on_from_the_result(run, dat
     flags = f"--device {'mps' if on_gpu() else 'cpu'} --dtype bf16 --base {head.base} --lora 16 --head_dim 256"
     flags += " --lora_targets dense --option_isolation 0 --special_embeddings 0 --weights_dtype fp32 --epochs 1"
     flags += f" --lr 5e-5 --batch 4 --accum 2 --checkpointing 1 --p_none_pair=0.25 --base_revision {head.base_revision}"
-    printed = run("train", "--data", data, "--init_from", parent, "--out", "out", *flags.split()).out
-    assert printed.endswith("To use it: kev-mlx serve --model out\n")
-    args = read_head(Path("out/head.pt")).notes["args"]
+    printed = run("train", "--data", data, "--init_from", parent, *flags.split()).out
+    assert printed.endswith("To use it: kev-mlx serve --model runs/kev\n")
+    args = read_head(Path("runs/kev/head.pt")).notes["args"]
     expected = {"lr": 5e-5, "batch": 4, "accum": 2, "checkpointing": 1, "lora_targets": "dense", "dtype": "bfloat16"}
     assert expected.items() <= args.items() and type(args["checkpointing"]) is int
-    assert json.loads(Path("out/training_config.json").read_text())["args"] == args
+    assert json.loads(Path("runs/kev/training_config.json").read_text())["args"] == args
 
 
 @pytest.mark.parametrize(
