@@ -66,8 +66,9 @@ def test_the_weights_are_read_then_wired_alone_and_then_the_kernels_are_built(ca
     before = mx.get_active_memory()
     kev = golden.load(route=OPS)
     weights = sum(x.nbytes for _, x in tree_flatten(kev.engine.runner.backbone.parameters()))
-    (cap, pool, _), (clear, _), (wire, limit, active), *passes = calls
-    assert (cap, pool, clear, wire) == ("set_cache_limit", 2**30, "clear_cache", "set_wired_limit")
+    (cap, pool, in_use), (clear, _), (wire, limit, active), *passes = calls
+    assert (cap, clear, wire) == ("set_cache_limit", "clear_cache", "set_wired_limit")
+    assert pool == min(max(in_use, 2**26), 2**30)
     assert weights <= active <= before + 2 * weights
     assert limit == active + 2**24
 

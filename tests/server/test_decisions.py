@@ -140,6 +140,7 @@ def choices(*options):
         ({"extra_body": {"questions": {"q": {"type": "noul"}}}}, "questions", None, "/v1/systemone"),
         ({"input": [{"role": "user", "content": [text(SECRET), IMAGE]}]}, "input[0].content[1]", None, "text only"),
         ({"input": [{"type": "function_call_output", "call_id": "9", "output": ""}]}, "input[0].call_id", None, "call"),
+        ({"input": [{"role": "user", "content": ""}] * 10_001}, "input", "array_above_max_length", "10000"),
         ({"input": state_of(70_000)}, "input", None, "65,536-token limit"),
     ],
 )

@@ -119,7 +119,7 @@ def test_oversized_input_is_refused_before_memory_is_spent(start, smallest):
         assert client.post(ANSWER, json=TICKET).status_code == 200 and peak_memory(server) - before < 300e6
 
 
-def test_longest_ids_cost_little_and_a_ticket_is_answered_meanwhile(start):
+def test_longest_ids_and_questions_cost_little_and_a_ticket_is_answered_meanwhile(start):
     server = start("--model", "demo").ready()
     before, questions = peak_memory(server), {f"{number:04}" + "😀" * 1020: {"type": "noul"} for number in range(1000)}
     body = gzip.compress(json.dumps({"state": "", "questions": questions}, ensure_ascii=False).encode())
@@ -128,6 +128,8 @@ def test_longest_ids_cost_little_and_a_ticket_is_answered_meanwhile(start):
         server.wait_until(lambda: server.metric("kev_computed_tokens_total"))
         assert client.post(ANSWER, json=TICKET).is_success and not large.done()
         assert list(large.result().json()["answers"]) == list(questions)
+        long = {"q": {"type": "noul", "instructions": " a7" * 30_000}}  # its keys have another size in each pass
+        assert client.post(ANSWER, json={"state": "", "questions": long}).is_success
     assert peak_memory(server) - before < 300e6
 
 

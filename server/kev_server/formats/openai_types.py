@@ -10,6 +10,7 @@ from kev_mlx.protocol.request import MAX_OPTIONS, Name, OptionName, Parsed
 from kev_mlx.protocol.response import Stage, WhenFitted, WhenTruncating
 
 MAX_QUESTIONS = 400
+MAX_ITEMS = 10_000  # more could not fit in a state
 PART_TYPES = ("input_text", "input_json", "output_text", "refusal")
 ITEM_TYPES = ("message", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 QUESTION_TYPES = ("predicate", "choice", "score")
@@ -87,7 +88,11 @@ Item = Annotated[
     Field(discriminator="type"),
     _type_among(*ITEM_TYPES, default="message"),
 ]
-Input = Annotated[list[Item], FailFast(), BeforeValidator(_text_as_items, json_schema_input_type=str | list[Item])]
+Input = Annotated[
+    list[Item],
+    Field(max_length=MAX_ITEMS, fail_fast=True),
+    BeforeValidator(_text_as_items, json_schema_input_type=str | list[Item]),
+]
 
 
 class Closed(BaseModel):
