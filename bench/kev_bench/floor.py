@@ -35,16 +35,19 @@ def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> fl
     return min(_seconds(runner, project, pass_rows, readouts) for project in {runner.route.project, OPS.project})
 
 
-def _seconds(runner: Runner, project: Callable[..., mx.array], pass_rows: Sequence[int], readouts: int) -> float:
+def _seconds(runner: Runner, project: Callable[..., list[mx.array]], pass_rows: Sequence[int], readouts: int) -> float:
     groups = products(runner, pass_rows, readouts)
     shapes = {(rows, width) for group in groups for _, rows, width in group}
     inputs = {shape: mx.random.normal(shape).astype(runner.dtype) for shape in shapes}
     mx.eval(inputs)
     began = time.perf_counter()
-    running: list[mx.array] = []
+    running: list[list[mx.array]] = []
     for group in groups:
         # Two layers in flight: the device never waits, and outputs reuse their buffers as they do in a pass.
-        outputs = [project(module, inputs[rows, width]) for module, rows, width in group]
+        outputs = [
+            project(inputs[shape], *(module for module, rows, width in group if (rows, width) == shape))
+            for shape in dict.fromkeys((rows, width) for _, rows, width in group)
+        ]
         mx.async_eval(outputs)
         mx.eval(running)
         running = outputs

@@ -1,6 +1,5 @@
 """The operations that each route implements."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,6 +37,10 @@ class Rope(NamedTuple):
     eps: float
 
 
+def call_each(x: mx.array, *layers: Any) -> list[mx.array]:
+    return [layer(x) for layer in layers]
+
+
 class Route(NamedTuple):
     """One implementation of all that a layer does between its matmuls. Sums and norm weights are fp32."""
 
@@ -54,5 +57,5 @@ class Route(NamedTuple):
     # (x, gate) -> x * silu(gate), and x * sigmoid(gate), in the gate's type.
     silu_gated: Callable[[mx.array, mx.array], mx.array]
     sigmoid_gated: Callable[[mx.array, mx.array], mx.array]
-    # (a linear layer, x [T, in]) -> [T, out]
-    project: Callable[[Any, mx.array], mx.array] = operator.call
+    # (x [T, in], one or more linear layers) -> [T, out] for each
+    project: Callable[..., list[mx.array]] = call_each

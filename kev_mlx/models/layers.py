@@ -54,7 +54,7 @@ class Attention(nn.Module):
     def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, KeysAndValues]:
         (tree, route, positions, rows), geometry = step, self.geometry
         q_norm, k_norm = (self.q_norm.weight, self.k_norm.weight) if geometry.qk_norm else (None, None)
-        keys, values = (route.project(p, x).reshape(len(x), geometry.kv_heads, -1) for p in (self.k_proj, self.v_proj))
+        keys, values = (y.reshape(len(x), geometry.kv_heads, -1) for y in route.project(x, self.k_proj, self.v_proj))
         new = KeysAndValues(route.norm_rope(keys, k_norm, positions, self.rope), values)
         reach = tree.reach
         if rows is not None:
@@ -62,7 +62,7 @@ class Attention(nn.Module):
         if len(x) == 0:
             return x, new
 
-        queries = route.project(self.q_proj, x).reshape(len(x), geometry.query_heads, -1)  # query, then any gate
+        queries = route.project(x, self.q_proj)[0].reshape(len(x), geometry.query_heads, -1)  # query, then any gate
         output = route.attention(
             reach,
             route.norm_rope(queries, q_norm, positions, self.rope),
@@ -72,7 +72,7 @@ class Attention(nn.Module):
         )
         if geometry.gated_attention:
             output = route.sigmoid_gated(output, queries[..., geometry.head_dim :])
-        return route.project(self.o_proj, output.reshape(len(x), -1)), new
+        return route.project(output.reshape(len(x), -1), self.o_proj)[0], new
 
 
 class GatedDeltaNet(nn.Module):
@@ -91,8 +91,7 @@ class GatedDeltaNet(nn.Module):
         self.out_proj = Linear(values, hidden, bias=False)
 
     def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, Recurrent | None]:
-        projections = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
-        inputs = DeltaInputs(*(step.route.project(projection, x) for projection in projections))
+        inputs = DeltaInputs(*step.route.project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b))
         weights = DeltaWeights(
             self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight, self.key_heads, self.norm.eps
         )
@@ -105,7 +104,7 @@ class GatedDeltaNet(nn.Module):
         output, kept = step.route.gated_delta(step.tree, inputs, weights, past)
         if step.readout_rows is not None:
             output = output[step.readout_rows]
-        return step.route.project(self.out_proj, output), kept
+        return step.route.project(output, self.out_proj)[0], kept
 
 
 class MLP(nn.Module):
@@ -116,8 +115,8 @@ class MLP(nn.Module):
         self.down_proj = Linear(width, hidden, bias=False)
 
     def __call__(self, x: mx.array, route: Route) -> mx.array:
-        gated = route.silu_gated(route.project(self.up_proj, x), route.project(self.gate_proj, x))
-        return route.project(self.down_proj, gated)
+        gated = route.silu_gated(*route.project(x, self.up_proj, self.gate_proj))
+        return route.project(gated, self.down_proj)[0]
 
 
 class Layer(nn.Module):

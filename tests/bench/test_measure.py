@@ -90,9 +90,9 @@ def test_a_gpus_precisions_agree_within_their_own_tolerance():
 def test_the_floor_multiplies_the_rows_that_our_passes_do(model, ours, workload, monkeypatch):
     multiplied, runner = Counter(), ours.kev.engine.runner
 
-    def counting(layer, x, project=runner.route.project):
-        multiplied[id(layer)] += len(x)
-        return project(layer, x)
+    def counting(x, *layers, project=runner.route.project):
+        multiplied.update({id(layer): len(x) for layer in layers})
+        return project(x, *layers)
 
     monkeypatch.setattr(runner, "route", runner.route._replace(project=counting))
     ours.forget()

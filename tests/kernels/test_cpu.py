@@ -79,8 +79,9 @@ def test_row_operations_agree_with_the_ops_route(dtype):
 @pytest.mark.parametrize("rows", [1, 70])
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_projection_is_the_layers_own(rows, bias):
-    layer, x = nn.Linear(512, 1001, bias), normal(rows, 512)
-    assert_same(CPU.project(layer, x), layer(x))
+    layers, x = [nn.Linear(512, 1001, bias), nn.Linear(512, 3)], normal(rows, 512)
+    for found, layer in zip(CPU.project(x, *layers), layers, strict=True):
+        assert_same(found, layer(x))
 
 
 def test_an_error_on_any_thread_reaches_the_caller_and_the_blas_is_left_as_it_was(thread_count):

@@ -78,12 +78,12 @@ def test_an_overflow_in_any_layers_state_stops_its_snapshot(layer, projection, r
     chosen = runner.backbone.layers[layer]
     mixer = chosen.get("linear_attn") or chosen.self_attn
 
-    def project(module, x, project=runner.route.project):
-        y = project(module, x)
-        if module is mixer[projection]:
-            y = mx.array(y)
-            y[-1, -1] = mx.inf
-        return y
+    def project(x, *modules, project=runner.route.project):
+        outputs = project(x, *modules)
+        for module, y in zip(modules, outputs, strict=True):
+            if module is mixer[projection]:
+                y[-1, -1] = mx.inf
+        return outputs
 
     runner.route = runner.route._replace(project=project)
     result = runner.run([Segment(TOKENS, keep=True)])
@@ -98,7 +98,7 @@ def test_a_gpus_pass_is_filled_to_whole_tiles_and_gives_the_same(rows, filled, m
     monkeypatch.setattr(runner_module, "on_gpu", lambda: False)
     plain = runner.run(segments, pooled_depths=[2])
     monkeypatch.setattr(runner_module, "on_gpu", lambda: True)
-    runner.route = OPS._replace(project=lambda module, x: seen.append(len(x)) or module(x))
+    runner.route = OPS._replace(project=lambda x, *modules: [seen.append(len(x)) or module(x) for module in modules])
     result = runner.run(segments, pooled_depths=[2])
     assert seen[0] == filled
     np.testing.assert_allclose(result.readouts, plain.readouts, atol=1e-4)

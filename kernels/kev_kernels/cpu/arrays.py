@@ -1,7 +1,6 @@
 """MLX's arrays as numpy sees them, and the arithmetic that several operations share."""
 
 import math
-from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -10,20 +9,19 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 
-def view(array: mx.array) -> Floats:
-    """Evaluated, and in fp32. It is not a copy if it was fp32 already."""
-    array = array.astype(mx.float32)
-    mx.eval(array)  # numpy would evaluate it too, but could not pass on an error
-    return np.asarray(array)
+def views(*arrays: mx.array) -> list[Floats]:
+    """In fp32, so they are not copies if they were fp32 already. Evaluating them together saves a wait for each."""
+    widened = [array.astype(mx.float32) for array in arrays]
+    mx.eval(widened)  # numpy would evaluate them too, but could not pass on an error
+    return [np.asarray(array) for array in widened]
 
 
-def allocate(shape: Sequence[int]) -> tuple[mx.array, Floats]:
-    """A new array, and a view through which to fill it."""
+def empty(*shape: int) -> mx.array:
+    """An array to fill through its view."""
     # MLX reuses a buffer only for an array of nearly its size, and new pages are slow. So sizes come in few steps.
     size = math.prod(shape)
     step = 1 << max(0, size.bit_length() - 3)
-    array = mx.zeros(step * math.ceil(size / step))[:size].reshape(shape)
-    return array, view(array)
+    return mx.zeros(step * math.ceil(size / step))[:size].reshape(shape)
 
 
 def times_sigmoid(x: Floats, gate: Floats, out: Floats) -> Floats:
@@ -33,7 +31,14 @@ def times_sigmoid(x: Floats, gate: Floats, out: Floats) -> Floats:
     return np.divide(x, out, out=out)
 
 
-def inverse_rms(x: Floats, eps: float) -> Floats:
-    """[..., D] -> [..., 1]"""
-    scale: Floats = 1 / np.sqrt(np.vecdot(x, x)[..., None] / x.shape[-1] + eps)
+def inverse_norm(x: Floats, eps: float) -> Floats:
+    """[..., D] -> [..., 1]: 1 / sqrt(sum of squares + eps)."""
+    scale: Floats = (np.vecdot(x, x)[..., None] + eps) ** -0.5
     return scale
+
+
+def rms_norm(x: Floats, weight: Floats, eps: float, out: Floats | None = None) -> Floats:
+    width = x.shape[-1]
+    normed: Floats = np.multiply(x, inverse_norm(x, eps * width), out=out)
+    normed *= weight * width**0.5
+    return normed

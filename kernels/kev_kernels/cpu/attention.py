@@ -5,7 +5,7 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from kev_kernels.cpu.arrays import allocate, view
+from kev_kernels.cpu.arrays import empty, views
 from kev_kernels.cpu.threads import in_parallel
 from kev_kernels.tree import Group, Reach, join_ranges
 
@@ -16,9 +16,8 @@ MOST_SCORES = 2**22
 def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
     count, heads, width = queries.shape
     kv_heads = keys.shape[1]
-    result, out = allocate(queries.shape)
-    q, out = (x.reshape(count, kv_heads, -1, width) for x in (view(queries), out))  # [Q, Hkv, Hq / Hkv, D]
-    k, v = view(keys), view(values)
+    q, k, v, out = views(queries, keys, values, result := empty(*queries.shape))
+    q, out = (x.reshape(count, kv_heads, -1, width) for x in (q, out))  # [Q, Hkv, Hq / Hkv, D]
 
     def attend(task: tuple[Group, slice, int]) -> None:
         group, block, head = task

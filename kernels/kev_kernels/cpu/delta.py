@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kev_kernels.cpu.arrays import Floats, allocate, inverse_rms, times_sigmoid, view
+from kev_kernels.cpu.arrays import Floats, empty, rms_norm, times_sigmoid, views
 from kev_kernels.cpu.delta_rule import Systems
 from kev_kernels.cpu.threads import THREADS, in_parallel, slices
 from kev_kernels.route import DeltaInputs, DeltaWeights
@@ -45,44 +45,41 @@ def gated_delta(
 ) -> tuple[mx.array, Recurrent | None]:
     (key_heads, value_heads, key_dim, value_dim, width), channels = DeltaShape.of(weights), len(weights.conv)
     batches, trunks, group = _batches_of(tree, width), set(tree.trunks), value_heads // key_heads
-    qkv, taps, norm = view(inputs.qkv), view(weights.conv)[..., 0].T.copy(), view(weights.norm)
-    earlier = np.concatenate([view(past.tails).reshape(-1, channels) if past else qkv[:0], np.zeros_like(qkv[:1])])
-    gates = _gates(inputs, weights).reshape(2, -1, key_heads, group, 1)
-    (result, out), (kept, kept_out) = (
-        allocate(inputs.z.shape),
-        allocate((len(tree.kept), value_heads, value_dim, key_dim)),
+    result, kept = empty(*inputs.z.shape), empty(len(tree.kept), value_heads, value_dim, key_dim)
+    out, kept_out, qkv, z, conv, norm, *cached = views(
+        result, kept, *inputs[:2], weights.conv, weights.norm, *past or ()
     )
-    z, out = (x.reshape(-1, key_heads, group, value_dim) for x in (view(inputs.z), out))
-    cached, kept_out = (
-        x.reshape(-1, key_heads, group, value_dim, key_dim)
-        for x in (view(past.matrices) if past else qkv[:0], kept_out)
+    cached_matrices, tails = cached or (qkv[:0], qkv[:0])
+    earlier = np.concatenate([tails.reshape(-1, channels), np.zeros_like(qkv[:1])])
+    taps, gates = conv[..., 0].T.copy(), _gates(inputs, weights).reshape(2, -1, key_heads, group, 1)
+    z, out = (x.reshape(-1, key_heads, group, value_dim) for x in (z, out))
+    cached_matrices, kept_out = (
+        x.reshape(-1, key_heads, group, value_dim, key_dim) for x in (cached_matrices, kept_out)
     )
+    keys = key_heads * key_dim
+    # Each of these is [..., 2 or 1, Hk, width], so that a thread can take its heads from q and k together.
+    qk_sources = [x[:, : 2 * keys].reshape(-1, 2, key_heads, key_dim) for x in (qkv, earlier, taps)]
+    v_sources = [x[:, 2 * keys :].reshape(-1, 1, key_heads, group * value_dim) for x in (qkv, earlier, taps)]
 
     def run_heads(heads: slice) -> None:
-        def features(windows: Indices, start: int, per_key_head: int, head_width: int) -> Floats:
-            part = slice(*(start + head * per_key_head * head_width for head in (heads.start, heads.stop)))
-            mixed = _convolve(_take(qkv[:, part], earlier[:, part], windows), taps[:, part])
-            return _heads_first(mixed.reshape(*mixed.shape[:2], -1, per_key_head, head_width))
-
         matrices: dict[Segment | Prefix | None, Floats | None] = {None: None}
-        matrices.update((prefix, matrix[heads]) for prefix, matrix in zip(tree.prefixes, cached, strict=True))
-        for chunks, windows, real in batches:
-            keys, rows = key_heads * key_dim, windows[:, width - 1 :]
-            q, k = (features(windows, start, 1, key_dim) for start in (0, keys))
-            v = features(windows, 2 * keys, group, value_dim)
+        matrices.update((prefix, matrix[heads]) for prefix, matrix in zip(tree.prefixes, cached_matrices, strict=True))
+        for batch in batches:
+            (count, size), rows = batch.real.shape, batch.windows[:, width - 1 :]
+            qk, v = (_convolve(batch, *(x[:, :, heads] for x in sources)) for sources in (qk_sources, v_sources))
+            qk = _heads_first(qk.reshape(count, 2 * size, -1, 1, key_dim))
+            v = _heads_first(v.reshape(count, size, -1, group, value_dim))
             # Padding neither decays nor writes, so it leaves the matrix as it was.
-            log_decay, beta = map(_heads_first, gates[:, rows, heads] * real[..., None, None, None])
-            systems, gate = Systems.of(q, k, v, log_decay, beta), z[rows, heads]
+            log_decay, beta = map(_heads_first, gates[:, rows, heads] * batch.real[..., None, None, None])
+            systems, gate = Systems.of(qk, v, log_decay, beta), z[rows, heads]
             outputs = np.empty_like(gate)
-            for index, (segment, own) in enumerate(chunks):
+            for index, (segment, own) in enumerate(batch.chunks):
                 start = matrices[segment if own.start > tree.rows[segment].start else segment.parent]
                 continued = segment in trunks or own.stop < tree.rows[segment].stop
                 matrices[segment] = systems.advance(index, start, continued, _heads_first(outputs)[index])
-            outputs *= inverse_rms(outputs, weights.eps)
-            outputs *= norm
+            rms_norm(outputs, norm, weights.eps, outputs)
             outputs *= times_sigmoid(gate, gate, np.empty_like(gate))
-            for (_, own), output in zip(chunks, outputs, strict=True):
-                out[own.start : own.stop, heads] = output[: len(own)]
+            out[rows[batch.real], heads] = outputs[batch.real]
         for segment, matrix in zip(tree.kept, kept_out, strict=True):
             matrix[heads] = matrices[segment]
 
@@ -90,8 +87,8 @@ def gated_delta(
     in_parallel(run_heads, slices(key_heads, ceil(LEAST_ELEMENTS * key_heads / qkv.size), rounds))
     if not tree.kept:
         return result.astype(inputs.qkv.dtype), None
-    tails = mx.array(_take(qkv, earlier, tree.taps(width)[1]))
-    return result.astype(inputs.qkv.dtype), Recurrent(kept, tails.astype(inputs.qkv.dtype))
+    kept_tails = mx.array(_take(qkv, earlier, tree.taps(width)[1]))
+    return result.astype(inputs.qkv.dtype), Recurrent(kept, kept_tails.astype(inputs.qkv.dtype))
 
 
 @once_per_pass
@@ -119,7 +116,7 @@ def _batches_of(tree: Tree, width: int) -> list[ChunkBatch]:
 @np.errstate(all="ignore")
 def _gates(inputs: DeltaInputs, weights: DeltaWeights) -> Floats:
     """[2, T, Hv]: log g, and beta."""
-    a, b, log_rates, bias = map(view, (inputs.a, inputs.b, weights.a_log, weights.dt_bias))
+    a, b, log_rates, bias = views(inputs.a, inputs.b, weights.a_log, weights.dt_bias)
     return np.stack([-np.exp(log_rates) * np.logaddexp(a + bias, 0), 1 / (1 + np.exp(-b))])
 
 
@@ -130,8 +127,9 @@ def _take(rows: Floats, earlier: Floats, indices: Indices) -> Floats:
     return taken
 
 
-def _convolve(windows: Floats, taps: Floats) -> Floats:
-    """[B, W - 1 + N, C] -> [B, N, C], through SiLU. It overwrites `windows`."""
+def _convolve(batch: ChunkBatch, rows: Floats, earlier: Floats, taps: Floats) -> Floats:
+    """[B, N, channels], through SiLU. The three sources have their channels on any number of axes."""
+    windows, taps = _take(rows, earlier, batch.windows).reshape(*batch.windows.shape, -1), taps.reshape(len(taps), -1)
     mixed = np.einsum("btcw,wc->btc", sliding_window_view(windows, len(taps), axis=1), taps)
     return times_sigmoid(mixed, mixed, windows.ravel()[: mixed.size].reshape(mixed.shape))
 

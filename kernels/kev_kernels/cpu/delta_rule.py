@@ -4,20 +4,22 @@ Within a chunk, the tokens' corrections to M solve one triangular system, so onl
 Arrays are [chunks, Hk, G, N, width], where G is Hv / Hk, or 1 for q and k.
 """
 
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_kernels.cpu.arrays import Floats, inverse_rms
+from kev_kernels.cpu.arrays import Floats, inverse_norm
 
+QUERIES, KEYS = np.s_[..., 0::2, :], np.s_[..., 1::2, :]
 LOWEST_LOG_DECAY = -30  # a stronger decay counts as complete, because subnormal numbers are slow
 
 
 class Systems(NamedTuple):
     """All that does not depend on M, for a batch of chunks."""
 
-    kq: Floats  # the keys and then the queries, decayed since the chunk's start
+    qk: Floats  # each token's query and then its key, decayed since the chunk's start
     v: Floats
     solve: Floats  # from errors to corrections
     mix: Floats  # from corrections to outputs
@@ -25,32 +27,30 @@ class Systems(NamedTuple):
     decay: Floats  # over the whole chunk
 
     @classmethod
-    def of(cls, q: Floats, k: Floats, v: Floats, log_decay: Floats, beta: Floats) -> Self:
-        """q and k are not yet normalised. The gates have a width of 1."""
-        size, width = k.shape[-2:]
-        # The model divides by sqrt(sum + 1e-6): an RMS norm with a smaller epsilon, over sqrt(Dk).
-        k_scale, q_scale = inverse_rms(k, 1e-6 / width) * width**-0.5, inverse_rms(q, 1e-6 / width) / width
-        total = np.cumsum(log_decay, axis=-2, dtype=np.float64)  # its differences must stay exact when it is large
-        since_start, between = _decay(total), _decay(total - total.mT) * np.tri(size, dtype=np.float32) * k_scale.mT
+    def of(cls, qk: Floats, v: Floats, log_decay: Floats, beta: Floats) -> Self:
+        """`qk` has 2N rows, which are not yet normalised. The gates have a width of 1."""
+        scales = inverse_norm(qk, 1e-6)
+        scales[QUERIES] *= qk.shape[-1] ** -0.5
+        k, k_scale, q_scale = qk[KEYS], scales[KEYS], scales[QUERIES]
+        total = log_decay.cumsum(-2, np.float64)  # its differences must stay exact when it is large
+        since_start, between = _decay(total), _decay(total - total.mT, _not_later(v.shape[-2])) * k_scale.mT
 
-        kq = np.empty((*v.shape[:-2], 2 * size, width), np.float32)
-        np.multiply(k, k_scale * since_start, out=kq[..., :size, :])
-        np.multiply(q, q_scale * since_start, out=kq[..., size:, :])
-        k_at_end = k * between[..., -1, :, None]
-        k_t = np.ascontiguousarray(k.mT)  # numpy takes a slower path for a matrix times its own transpose
-        solve = _invert_identity_minus((k @ k_t) * between * (-beta * k_scale)) * beta.mT
-        return cls(kq, v, solve, (q @ k_t) * between * q_scale, k_at_end, since_start[..., -1:, :])
+        products = qk @ k.mT
+        solve = _invert_identity_minus(products[KEYS] * between * (-beta * k_scale)) * beta.mT
+        mix = products[QUERIES] * between * q_scale
+        decayed = qk * (scales * since_start.repeat(2, -2))
+        return cls(decayed, v, solve, mix, k * between[..., -1, :, None], since_start[..., -1:, :])
 
     def advance(self, chunk: int, matrix: Floats | None, continued: bool, out: Floats) -> Floats | None:
         """Write one chunk's outputs, and return its final matrix if it is continued. None stands for zeros."""
-        kq, v, solve, mix, k_at_end, decay = (array[chunk] for array in self)
+        qk, v, solve, mix, k_at_end, decay = (array[chunk] for array in self)
         if matrix is None:
             corrections = solve @ v
             np.matmul(mix, corrections, out=out)
         else:
-            recalled, size = kq @ matrix.mT, v.shape[-2]
-            corrections = solve @ (v - recalled[..., :size, :])
-            np.add(mix @ corrections, recalled[..., size:, :], out=out)
+            recalled = qk @ matrix.mT
+            corrections = solve @ (v - recalled[KEYS])
+            np.add(mix @ corrections, recalled[QUERIES], out=out)
         if not continued:
             return None
         learned: Floats = corrections.mT @ k_at_end
@@ -59,10 +59,15 @@ class Systems(NamedTuple):
         return learned
 
 
-def _decay(logarithm: NDArray[np.float64]) -> Floats:
-    exponent = logarithm.astype(np.float32).clip(LOWEST_LOG_DECAY, 0)
-    decay: Floats = np.exp(exponent) * (exponent > LOWEST_LOG_DECAY)
+def _decay(logarithm: NDArray[np.float64], wanted: NDArray[np.bool_] | bool = True) -> Floats:
+    exponent = np.where((logarithm < LOWEST_LOG_DECAY) | ~np.asarray(wanted), -np.inf, logarithm)
+    decay: Floats = np.exp(exponent, dtype=np.float32)
     return decay
+
+
+@cache
+def _not_later(size: int) -> NDArray[np.bool_]:
+    return np.tri(size, dtype=bool)
 
 
 def _invert_identity_minus(lower: Floats) -> Floats:

@@ -1,57 +1,53 @@
 """The operations that treat each row alone."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from kev_kernels.cpu.arrays import allocate, inverse_rms, times_sigmoid, view
+from kev_kernels.cpu.arrays import empty, rms_norm, times_sigmoid, views
 from kev_kernels.cpu.threads import in_parallel, slices
-from kev_kernels.route import Rope
+from kev_kernels.route import Rope, call_each
 
 BLOCK = 2**17  # elements, so that a chain of operations on one block stays in a core's cache
 LEAST_PRODUCTS = 2**22  # fewer multiplications than this take less time than waking a thread
 LEAST_COLUMNS = 64  # for one thread, because each makes its own packed copy of the rows
 
 
-def project(layer: Any, x: mx.array) -> mx.array:
-    """Each thread takes some of the output's columns, so the weights are read once in all."""
-    if not isinstance(layer, nn.Linear):  # quantized, or with an adapter
-        return cast(mx.array, layer(x))
-    rows, weight = view(x), view(layer.weight)
-    result, out = allocate((len(rows), len(weight)))
+def project(x: mx.array, *layers: Any) -> list[mx.array]:
+    """Each thread takes some of each output's columns, so the weights are read once in all."""
+    if not all(isinstance(layer, nn.Linear) for layer in layers):  # quantized, or with an adapter
+        return call_each(x, *layers)
+    results = [empty(len(x), len(layer.weight)) for layer in layers]
+    rows, *arrays = views(x, *results, *(layer.weight for layer in layers))
     shortest = max(LEAST_COLUMNS, LEAST_PRODUCTS // max(1, rows.size))
-    in_parallel(lambda part: np.matmul(rows, weight[part].T, out=out[:, part]), slices(len(weight), shortest))
-    return (result + layer.bias if "bias" in layer else result).astype(x.dtype)
+    tasks = [
+        (weight[part].T, out[:, part])
+        for out, weight in zip(arrays[: len(layers)], arrays[len(layers) :], strict=True)
+        for part in slices(len(weight), shortest)
+    ]
+    in_parallel(lambda task: np.matmul(rows, *task), tasks)
+    biased = (y + layer.bias if "bias" in layer else y for y, layer in zip(results, layers, strict=True))
+    return [y.astype(x.dtype) for y in biased]
 
 
 def add_norm(residual: mx.array, update: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
-    first, second, scale = view(residual), view(update), view(weight)
-    (total, sums), (normed, out) = allocate(residual.shape), allocate(residual.shape)
-
-    def block(rows: slice) -> None:
-        x = np.add(first[rows], second[rows], out=sums[rows])
-        np.multiply(x, inverse_rms(x, eps), out=out[rows])
-        out[rows] *= scale
-
-    _in_blocks(block, total)
+    total, normed = empty(*residual.shape), empty(*residual.shape)
+    first, second, scale, sums, out = views(residual, update, weight, total, normed)
+    _in_blocks(lambda rows: rms_norm(np.add(first[rows], second[rows], out=sums[rows]), scale, eps, out[rows]), total)
     return total, normed.astype(update.dtype)
 
 
 def norm_rope(heads: mx.array, weight: mx.array | None, positions: mx.array, rope: Rope) -> mx.array:
-    inputs, half = view(heads)[..., : rope.head_dim], rope.rotary_dim // 2
-    scale = None if weight is None else view(weight)
-    frequencies = (rope.base ** (-np.arange(half) / half)).astype(np.float32)
-    angles = view(positions)[:, None, None] * frequencies  # [T, 1, half]
-    result, out = allocate(inputs.shape)
+    result, half = empty(*heads.shape[:2], rope.head_dim), rope.rotary_dim // 2
+    inputs, places, out, *scale = views(heads, positions, result, *([] if weight is None else [weight]))
+    angles = places[:, None, None] * (rope.base ** (-np.arange(half) / half)).astype(np.float32)  # [T, 1, half]
 
     def block(rows: slice) -> None:
-        x = inputs[rows]
-        if scale is not None:
-            x = x * inverse_rms(x, rope.eps)
-            x *= scale
+        x = inputs[rows, :, : rope.head_dim]
+        x = rms_norm(x, scale[0], rope.eps) if scale else x
         low, high, cos, sin = x[..., :half], x[..., half : 2 * half], np.cos(angles[rows]), np.sin(angles[rows])
         np.concatenate([low * cos - high * sin, high * cos + low * sin, x[..., 2 * half :]], -1, out=out[rows])
 
@@ -60,7 +56,7 @@ def norm_rope(heads: mx.array, weight: mx.array | None, positions: mx.array, rop
 
 
 def silu_gated(x: mx.array, gate: mx.array) -> mx.array:
-    values, gates, (result, out) = view(x), view(gate), allocate(x.shape)
+    values, gates, out = views(x, gate, result := empty(*x.shape))
 
     def block(rows: slice) -> None:
         np.multiply(times_sigmoid(gates[rows], gates[rows], out[rows]), values[rows], out=out[rows])
@@ -70,7 +66,7 @@ def silu_gated(x: mx.array, gate: mx.array) -> mx.array:
 
 
 def sigmoid_gated(x: mx.array, gate: mx.array) -> mx.array:
-    values, gates, (result, out) = view(x), view(gate), allocate(x.shape)
+    values, gates, out = views(x, gate, result := empty(*x.shape))
     _in_blocks(lambda rows: times_sigmoid(values[rows], gates[rows], out[rows]), result)
     return result.astype(gate.dtype)
 
