@@ -46,7 +46,7 @@ class LlamaCpp:
 
     def describe(self) -> str:
         run = self._run(1)
-        return f"{run['model_type']}, build {run['build_number']} on {run['backends']} (threads: {run['n_threads']})"
+        return f"{run['model_type']}, commit {run['build_commit']} on {run['backends']} (threads: {run['n_threads']})"
 
     def _run(self, tokens: int) -> Any:
         command = [PROGRAM, "-m", str(self._file), "-p", str(tokens), "-n", "0", "-r", "1", "-o", "json"]

@@ -93,7 +93,7 @@ def test_an_output_replaces_only_an_earlier_one(untraced, tmp_path, option, name
 @pytest.mark.parametrize("status", [0, 1])
 def test_llama_cpp_reads_as_many_tokens_and_may_fail(untraced, tiny_releases, tmp_path, monkeypatch, status):
     """With a mock of llama-bench that takes a millisecond a token."""
-    run = '"samples_ns": [\'$4\'000000], "model_type": "t", "build_number": 1, "backends": "CPU", "n_threads": 1'
+    run = '"samples_ns": [\'$4\'000000], "model_type": "t", "build_commit": "c", "backends": "CPU", "n_threads": 1'
     (tmp_path / "llama-bench").write_text(f"#!/bin/sh\necho '[{{{run}}}]'\ntest -s $2 && exit {status}\n")
     (tmp_path / "llama-bench").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")

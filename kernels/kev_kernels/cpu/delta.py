@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kev_kernels.cpu.arrays import Floats, empty, rms_norm, times_sigmoid, views
 from kev_kernels.cpu.delta_rule import Systems
-from kev_kernels.cpu.threads import THREADS, in_parallel, slices
+from kev_kernels.cpu.threads import LEAST_ELEMENTS, THREADS, in_parallel, slices
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
 from kev_kernels.tree import Indices, Prefix, Recurrent, Segment, Tree, once_per_pass
@@ -20,7 +20,6 @@ CHUNK = 32  # tokens, at most
 PADDING = 4  # a chunk is padded to a multiple of this, so that more chunks are of one size
 BATCH = 8  # chunks that are prepared together
 MOST_CHANNELS = 3072  # at a time on one thread, so that a batch stays in the cache
-LEAST_ELEMENTS = 2**15  # of q, k and v, for a thread to be worth waking
 
 
 class Chunk(NamedTuple):

@@ -1,6 +1,7 @@
 """The operations that treat each row alone."""
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from kev_kernels.cpu.arrays import empty, rms_norm, times_sigmoid, views
-from kev_kernels.cpu.threads import in_parallel, slices
+from kev_kernels.cpu.threads import LEAST_ELEMENTS, THREADS, in_parallel, slices
 from kev_kernels.route import Rope, call_each
 
 BLOCK = 2**17  # elements, so that a chain of operations on one block stays in a core's cache
@@ -72,5 +73,5 @@ def sigmoid_gated(x: mx.array, gate: mx.array) -> mx.array:
 
 
 def _in_blocks(work: Callable[[slice], object], array: mx.array) -> None:
-    step = max(1, BLOCK * len(array) // max(1, array.size))
-    in_parallel(work, [slice(start, start + step) for start in range(0, len(array), step)])
+    shortest = ceil(LEAST_ELEMENTS * len(array) / max(1, array.size)) or 1
+    in_parallel(work, slices(len(array), shortest, ceil(array.size / (BLOCK * THREADS))))

@@ -18,6 +18,7 @@ Task = TypeVar("Task")
 _blas = ThreadpoolController().select(user_api="blas")
 # As many as the BLAS would use, so OPENBLAS_NUM_THREADS and the process's CPU affinity both apply.
 THREADS: int = min((library["num_threads"] for library in _blas.info()), default=1)
+LEAST_ELEMENTS = 2**16  # for a thread to be worth waking
 
 
 def slices(length: int, shortest: int, rounds: int = 1) -> list[slice]:
