@@ -32,7 +32,8 @@ def products(runner: Runner, pass_rows: Sequence[int], readouts: int) -> list[li
 
 def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> float:
     """Where our route has its own way to multiply, the faster of that and MLX's."""
-    return min(_seconds(runner, project, pass_rows, readouts) for project in {runner.route.project, OPS.project})
+    projects = dict.fromkeys([runner.route.project, OPS.project])  # MLX's last, because its threads go on spinning
+    return min(_seconds(runner, project, pass_rows, readouts) for project in projects)
 
 
 def _seconds(runner: Runner, project: Callable[..., list[mx.array]], pass_rows: Sequence[int], readouts: int) -> float:

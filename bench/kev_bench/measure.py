@@ -23,6 +23,7 @@ from kev_mlx.result import Result
 
 # How far one probability may move, by the coarser engine's type. Upstream reports up to 0.054 for bfloat16.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+SETTLING_SECONDS = 0.15  # a CPU's BLAS threads spin for a while after the engine that used them has finished
 
 
 class Measurement(NamedTuple):
@@ -69,7 +70,7 @@ def measure(
     for turn in range(1 + repeats):
         current, first = next(requests), turn % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
-            time.sleep(WORKLOADS[workload].pause)
+            time.sleep(WORKLOADS[workload].pause or (0 if on_gpu() else SETTLING_SECONDS))
             calls[contender.name].append(time_call(kev, contender, current))
         readouts = calls[ours.name][-1].readouts
         rows.append(sum(ours.pass_rows))

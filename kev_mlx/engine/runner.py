@@ -116,7 +116,7 @@ class Runner:
 
     def logits(self, readouts: NDArray[np.float32], option_counts: Sequence[int]) -> list[NDArray[np.float32]]:
         """Apart from `run`, because a long question's read-outs come from several passes."""
-        logits = np.array(self.head(mx.array(readouts), option_counts))
+        logits = np.array(self.head(mx.array(readouts), option_counts, self.route))
         return np.split(logits, np.cumsum(option_counts[:-1], dtype=int))
 
     def prefetch(self, tokens: Indices) -> None:

@@ -8,6 +8,8 @@ import mlx.nn as nn
 import numpy as np
 
 from kev_convert.formats.head import pointer_tensors
+from kev_kernels.ops import OPS
+from kev_kernels.route import Route
 
 
 class PointerHead(nn.Module):
@@ -23,10 +25,10 @@ class PointerHead(nn.Module):
         head.load_weights(list(pointer_tensors(weights).items()))
         return head
 
-    def __call__(self, readouts: mx.array, option_counts: Sequence[int]) -> mx.array:
+    def __call__(self, readouts: mx.array, option_counts: Sequence[int], route: Route = OPS) -> mx.array:
         """Every option's logit at temperature 1, end to end. Each question has a row per option, then one more."""
         question = np.repeat(np.arange(len(option_counts)), option_counts)
         decide_rows = np.cumsum(np.add(option_counts, 1)) - 1
-        queries = self.q(readouts[mx.array(decide_rows)])[mx.array(question)]
-        keys = self.k(readouts[mx.array(np.arange(len(question)) + question)])
+        queries = route.project(readouts[mx.array(decide_rows)], self.q)[0][mx.array(question)]
+        [keys] = route.project(readouts[mx.array(np.arange(len(question)) + question)], self.k)
         return (queries * keys).sum(-1) * float(keys.shape[-1] ** -0.5)

@@ -17,6 +17,11 @@ def no_cpp_builds():
     mx.enable_compile()
 
 
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    monkeypatch.setattr("kev_bench.measure.SETTLING_SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def model():
     return BenchModel.random(SMALL, "float32")

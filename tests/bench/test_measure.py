@@ -101,7 +101,8 @@ def test_the_floor_multiplies_the_rows_that_our_passes_do(model, ours, workload,
     for group in products(ours.kev.engine.runner, ours.pass_rows, answered.readouts):
         for module, rows, _ in group:
             floor[id(module)] += rows
-    assert floor == multiplied and set(floor.values()) == {sum(ours.pass_rows), answered.readouts}
+    assert floor == {layer: multiplied[layer] for layer in floor} and len(multiplied) == len(floor) + 2  # and the head
+    assert set(floor.values()) == {sum(ours.pass_rows), answered.readouts}
 
 
 def test_only_the_core_workloads_enter_the_mean(model, ours, baseline):

@@ -80,6 +80,7 @@ def test_row_operations_agree_with_the_ops_route(dtype):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_projection_is_the_layers_own(rows, bias):
     layers, x = [nn.Linear(512, 1001, bias), nn.Linear(512, 3)], normal(rows, 512)
+    layers.append(nn.QuantizedLinear(512, 8, bias))
     for found, layer in zip(CPU.project(x, *layers), layers, strict=True):
         assert_same(found, layer(x))
 

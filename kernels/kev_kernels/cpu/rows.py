@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import ceil
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,10 +19,10 @@ LEAST_COLUMNS = 64  # for one thread, because each makes its own packed copy of 
 
 def project(x: mx.array, *layers: Any) -> list[mx.array]:
     """Each thread takes some of each output's columns, so the weights are read once in all."""
-    if not all(isinstance(layer, nn.Linear) for layer in layers):  # quantized, or with an adapter
+    if not all(isinstance(layer, nn.Linear | nn.QuantizedLinear) for layer in layers):  # one has an adapter
         return call_each(x, *layers)
     results = [empty(len(x), len(layer.weight)) for layer in layers]
-    rows, *arrays = views(x, *results, *(layer.weight for layer in layers))
+    rows, *arrays = views(x, *results, *map(dense_weight, layers))
     shortest = max(LEAST_COLUMNS, LEAST_PRODUCTS // max(1, rows.size))
     tasks = [
         (weight[part].T, out[:, part])
@@ -32,6 +32,14 @@ def project(x: mx.array, *layers: Any) -> list[mx.array]:
     in_parallel(lambda task: np.matmul(rows, *task), tasks)
     biased = (y + layer.bias if "bias" in layer else y for y, layer in zip(results, layers, strict=True))
     return [y.astype(x.dtype) for y in biased]
+
+
+def dense_weight(layer: Any) -> mx.array:
+    """[out, in], in fp32."""
+    if "scales" not in layer:
+        return cast(mx.array, layer.weight.astype(mx.float32))
+    scales, biases = layer.scales.astype(mx.float32), layer.biases.astype(mx.float32)
+    return mx.dequantize(layer.weight, scales, biases, layer.group_size, layer.bits)
 
 
 def add_norm(residual: mx.array, update: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
