@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kev_mlx.clients.client import Client, Reply
 from kev_mlx.clients.local import LocalModel
 from kev_mlx.evaluation.answering import answer_records
-from kev_mlx.evaluation.scored import ScoredQuestion
+from kev_mlx.evaluation.scored import ScoredQuestion, own_id
 from kev_mlx.kev import Kev
 from kev_mlx.models.local_calibration import Floats
 from kev_mlx.protocol.request import Request
@@ -28,6 +28,17 @@ def collect_answers(client: Client, name: str, records: Sequence[Record], activi
     served = answer_records(recorder := _Recorder(client.kev), name, records, activity)
     pairs = zip(served, recorder.logits, strict=True)
     return Answers(served, [replace(q, logits=z.tolist()).at(q.temperature) for q, z in pairs], recorder.option_rows)
+
+
+def join_answers(parts: Sequence[Answers]) -> Answers:
+    """Those of several files. Rows that only share a position in their files are not of one group."""
+    joined = Answers([], [], [])
+    for number, part in enumerate(parts):
+        joined.served.extend(part.served)
+        joined.option_rows.extend(part.option_rows)
+        for one in part.uncalibrated:
+            joined.uncalibrated.append(one if own_id(one.group) else replace(one, group=f"{one.group}/{number}"))
+    return joined
 
 
 class _Recorder(LocalModel):

@@ -62,9 +62,13 @@ class Calibration:
             return list(map(self.local.apply, answers.uncalibrated, answers.option_rows))
         return [question.at(self.stored[0]) for question in answers.uncalibrated]
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self, files: Sequence[str]) -> dict[str, Any]:
         """For the model's `temperature_fit`."""
-        notes = {"data": Path(self.about["data"]).name, "method": self.method, "questions": self.questions}
+        notes = {
+            "data": " and ".join(Path(file).name for file in files),
+            "method": self.method,
+            "questions": self.questions,
+        }
         held_out = self.local_out_of_fold if self.local else self.out_of_fold
         return notes | {"fitted": self.temperature, "before": self.before, "out_of_fold": held_out}
 

@@ -1,5 +1,6 @@
 """`kev_mlx.calibrate`: answer labelled rows, choose a calibration, and save a model that carries it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -8,7 +9,7 @@ from pydantic_core import to_json
 
 from kev_convert import resolve, save_calibrated
 from kev_convert.files import ResultFile, ResultKind, require_vacant
-from kev_mlx.calibration.answers import Answers, collect_answers
+from kev_mlx.calibration.answers import Answers, collect_answers, join_answers
 from kev_mlx.calibration.choosing import TOO_FEW_ERRORS, Calibration, choose_calibration
 from kev_mlx.clients import ClientOptions, Options, split_options
 from kev_mlx.clients.local import LocalModel
@@ -21,12 +22,13 @@ from kev_mlx.kev import Kev
 from kev_mlx.loading import default_model
 from kev_mlx.records import Data
 from kev_mlx.records.dataset import read_labelled
+from kev_mlx.records.seen import digests_of, without_seen
 
 SAVED_CALIBRATION = ResultKind.json("a calibration's figures", "temperature", "fold_temperatures")
 
 
 def calibrate(
-    data: Data,
+    data: Data | Sequence[str | Path],
     out: str | Path | None = None,
     *,
     one_temperature: bool = False,
@@ -35,13 +37,15 @@ def calibrate(
 ) -> Calibration:
     """Fit one temperature and a local calibration to labelled rows, and choose between them by held-out log loss.
 
-    `data` is a file, rows in memory, or a saved run. `out` is a new folder for a copy of the model that carries the
-    choice, and `save` a file for the figures.
+    `data` is a file, a list of files, rows in memory, or a saved run. `out` is a new folder for a copy of the model that
+    carries the choice, and `save` a file for the figures.
     """
-    if is_run(data):
-        if out or any(options.values()):
-            raise KevError(f"{data} is a saved run, which is not answered again and holds no model. Give it alone.")
-        return _calibrate_run(Path(str(data)), save)
+    is_list_of_files = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
+    inputs: list[Data] = list(data) if is_list_of_files else [data]  # type: ignore[arg-type]
+    if run := next(filter(is_run, inputs), None):
+        if out or any(options.values()) or len(inputs) > 1:
+            raise KevError(f"{run} is a saved run, which is not answered again and holds no model. Give it alone.")
+        return _calibrate_run(Path(str(run)), save)
     reading, asking = split_options(options)
     if out:
         if asking.get("url"):
@@ -52,18 +56,27 @@ def calibrate(
         if save and Path(save).resolve().is_relative_to(out.resolve()):
             raise KevError(f"--json must be outside {out}, which will hold the model.")
         asking["model"] = asking.get("model") or default_model()
-    dataset = read_labelled(data, **reading)
-    sources, records = [dataset.path] if dataset.path else [], headline_only(dataset)
+    datasets = [read_labelled(rows, **reading) for rows in inputs]
+    sources = [dataset.path for dataset in datasets if dataset.path]
+    for dataset in datasets:
+        headline_only(dataset)  # refuses a file with none before the model loads
     figures = ResultFile(Path(save), SAVED_CALIBRATION, sources) if save else None
     with open_client(**asking) as client:
         if client.stages:
             raise KevError(f"{client.name} is a fitted model, which `fit` has calibrated. Calibrate its parent.")
-        fit = choose_calibration(collect_answers(client, dataset.name, records), one_temperature)
-        about = identify(client, records) | {"data": dataset.name, "records_set_aside": len(dataset) - len(records)}
+        datasets = [without_seen(each, client.seen.trained, f"the training data of {client.name}") for each in datasets]
+        counted = [replace(each, records=headline_only(each)) for each in datasets]
+        answers = join_answers([collect_answers(client, each.name, each) for each in counted])
+        fit, records = choose_calibration(answers, one_temperature), [record for each in counted for record in each]
+        about = identify(client, records) | {
+            "data": " and ".join(each.name for each in datasets),
+            "records_set_aside": sum(map(len, datasets)) - len(records),
+        }
     fit = _record(fit, about, figures)
     if out:
         assert isinstance(client, LocalModel)
-        _save(fit, client.kev, asking, Path(out), sources)
+        seen = client.seen._replace(calibrated=digests_of(records))
+        _save(fit, fit.notes([each.name for each in datasets]) | seen.notes(), client.kev, asking, Path(out), sources)
     return fit
 
 
@@ -81,7 +94,9 @@ def _record(fit: Calibration, about: dict[str, Any], figures: ResultFile | None)
     return replace(fit, about=about)
 
 
-def _save(fit: Calibration, measured: Kev, asking: ClientOptions, out: Path, sources: list[Path]) -> None:
+def _save(
+    fit: Calibration, notes: dict[str, Any], measured: Kev, asking: ClientOptions, out: Path, sources: list[Path]
+) -> None:
     if not fit.safe:
         raise KevError(f"{out} was not saved. {TOO_FEW_ERRORS}")
     model, base = str(asking["model"]), asking.get("base")
@@ -93,4 +108,4 @@ def _save(fit: Calibration, measured: Kev, asking: ClientOptions, out: Path, sou
     if resolve(model, **loading).fingerprint != measured.weights_fingerprint:
         raise ModelChangedError(f"{model} changed while it was being calibrated, so {out} was not saved. Try again.")
     temperature, tensors = fit.stored
-    save_calibrated(model, out, temperature, fit.notes(), local=tensors, sources=sources if tensors else (), **loading)
+    save_calibrated(model, out, temperature, notes, local=tensors, sources=sources, **loading)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
+from kev_mlx.cli.options import Asking, Json, Reading, with_groups
 from kev_mlx.errors import KevError
 
 OneTemperature = Annotated[
@@ -20,7 +20,7 @@ def _refuse_rows(rows: str | None) -> None:
 
 @with_groups
 def calibrate(
-    data: DataFile,
+    data: Annotated[list[Path], Argument(metavar="DATA...", help="Labelled files, - for stdin, or one saved run.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Save a copy of the model that carries the fit.")] = None,
     one_temperature: OneTemperature = False,
     json: Json = None,
@@ -29,7 +29,7 @@ def calibrate(
     reading: Reading,
     asking: Asking,
 ) -> None:
-    """Make probabilities mean what they say. Use labelled rows that the model was not trained on.
+    """Make probabilities mean what they say. Takes labelled rows that the model was not trained on.
 
     \b
     Example:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request
+from kev_mlx.records.seen import SeenRows
 
 if TYPE_CHECKING:
     from kev_mlx.result import Doubles
@@ -25,6 +26,7 @@ class Client(ABC):
     settings: dict[str, Any]
     demo: bool  # the toy that ships with the package
     stages: Sequence[str] = ()  # of a fitted model, whose answers each name one as `x_stage`
+    seen = SeenRows()  # the rows that it has learned from; a server does not say
 
     def identity(self) -> dict[str, Any]:
         """What a saved result records of the model."""

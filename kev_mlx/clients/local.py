@@ -10,6 +10,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.fitting.model import FittedKev
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.request import Request
+from kev_mlx.records.seen import SeenRows, parse_digests
 from kev_mlx.result import PreparedRequest, Result
 
 
@@ -18,7 +19,7 @@ class LocalModel(Client):
         manifest, origin = kev.manifest, kev.manifest.provenance
         self.kev, self.name, self.fingerprint, self.temperature = kev, manifest.source, kev.fingerprint, kev.temperature
         self.demo = manifest.is_demo
-        self.stages = kev.stages
+        self.stages, self.seen = kev.stages, seen_rows(kev)
         self.checkpoint = {
             "base": manifest.base,
             "head_sha256": origin.head_sha256,
@@ -54,3 +55,8 @@ class LocalModel(Client):
             "usage": {"input_tokens": result.prepared.prompt.tokens},
         }
         return Reply(response | {"truncated": True} if result.truncated else response, result.logits)
+
+
+def seen_rows(kev: Kev) -> SeenRows:
+    seen = SeenRows.from_notes(kev.manifest.temperature_fit)
+    return seen._replace(fitted=parse_digests(kev.fit.fitted_on)) if isinstance(kev, FittedKev) else seen

@@ -9,7 +9,7 @@ from kev_mlx.clients import Options, split_options
 from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import answer_records, identify, score_responses
-from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides
+from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides, only_new
 from kev_mlx.evaluation.pairing import paired
 from kev_mlx.evaluation.saved import read_run
 from kev_mlx.evaluation.scored import ScoredQuestion, score_probabilities
@@ -18,6 +18,7 @@ from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import Dataset, read_labelled, read_records
 from kev_mlx.records.files import excerpt
+from kev_mlx.records.seen import parse_digests
 
 if TYPE_CHECKING:
     from kev_mlx.kev import Kev
@@ -62,9 +63,12 @@ def compare(
             first if readings[0] == readings[1] else read(rows, **readings[1]),
         ]
         # Refuse sides that cannot be paired before a model runs.
-        paired(*(side.scored if side else _blank(own) for side, own in zip(answered, datasets, strict=True)))
+        seen = frozenset(found for side in answered if side for found in side.seen)
+        asked = [side.scored if side else _blank(own) for side, own in zip(answered, datasets, strict=True)]
+        paired(*(only_new(scored, seen) for scored in asked))
         if saved := answered[0]:  # its lines are those of the file as it was
-            answered[0] = saved._replace(scored=paired(_blank(first), saved.scored)[1])
+            renumbered = paired(only_new(_blank(first), seen), only_new(saved.scored, seen))[1]
+            answered[0] = saved._replace(scored=renumbered)
 
     with ExitStack() as opened:
         client = None
@@ -77,9 +81,10 @@ def compare(
             if client is None or askings[0] != askings[1]:
                 opened.close()  # or two models would be in memory at once
                 client = opened.enter_context(open_client(**askings[index]))
+            only_new(dataset, client.seen.all)  # refuses before the work if there are none
             scored, identity = answer_records(client, dataset.name, dataset), identify(client, dataset)
             name = identity["model"] + _wording_note(readings[index], readings[1 - index])
-            answered[index] = AnsweredSide(name, scored, identity["fingerprint"], identity["demo"])
+            answered[index] = AnsweredSide(name, scored, identity["fingerprint"], identity["demo"], client.seen.all)
     first_side, second_side = (side for side in answered if side)
     return compare_sides(first_side, second_side, threshold, macro=not micro, records=datasets[0] if datasets else ())
 
@@ -98,7 +103,7 @@ def _is_saved(answers: Any) -> bool:
 def _saved_side(answers: Evaluation | str | Path) -> AnsweredSide:
     run = answers.run if isinstance(answers, Evaluation) else read_run(Path(answers))
     name = run.model if isinstance(answers, Evaluation) else f"{answers} ({run.model})"
-    return AnsweredSide(name, run.rows, run.fingerprint, run.demo)
+    return AnsweredSide(name, run.rows, run.fingerprint, run.demo, parse_digests(run.seen_digests))
 
 
 def _recorded_side(answers: str | Path, dataset: Dataset) -> AnsweredSide:

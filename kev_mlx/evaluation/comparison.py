@@ -8,13 +8,15 @@ from typing import NamedTuple
 from pydantic_core import to_json
 
 from kev_convert.files import ResultKind
+from kev_mlx.errors import KevError
 from kev_mlx.evaluation.agreement import Agreement, Disagreement, agreement, largest_disagreements
 from kev_mlx.evaluation.bootstrap import FEWEST_GROUPS, Difference, differences, paired_differences
-from kev_mlx.evaluation.metrics import accuracy_by_question, uniform_metrics
+from kev_mlx.evaluation.metrics import Item, accuracy_by_question, uniform_metrics
 from kev_mlx.evaluation.pairing import is_reworded, paired
 from kev_mlx.evaluation.questions import OptionResult, common_type, option_results
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.records.record import Record
+from kev_mlx.records.seen import Digests, matching
 
 COMPARISON = ResultKind.json("a comparison", "reference", "candidate", "agreement")
 NOT_OFFERED = OptionResult(0, 0, 0, None, None)
@@ -25,6 +27,7 @@ class AnsweredSide(NamedTuple):
     scored: Sequence[ScoredQuestion]
     fingerprint: str | None = None
     demo: bool = False
+    seen: Digests = frozenset()  # the rows that its model has learned from
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Comparison:
     by_question: dict[str, Agreement]
     largest_disagreements: list[Disagreement]
     states: Mapping[int, str] = field(repr=False)  # of those, by line, if the requests were given
+    seen: int  # rows left out of both sides, because a model had learned from them
     # The rest are of the labelled questions, and empty if there are none.
     labelled: int = 0
     average: str = "macro"
@@ -80,7 +84,8 @@ def compare_sides(
     macro: bool = True,
     records: Sequence[Record] = (),
 ) -> Comparison:
-    first, second = paired(reference.scored, candidate.scored)
+    sides, seen = (reference.scored, candidate.scored), reference.seen | candidate.seen
+    first, second = paired(*(only_new(side, seen) for side in sides))
     pairs = list(zip(first, second, strict=True))
     largest = largest_disagreements(pairs)
     lines = {found.line for found in largest}
@@ -93,6 +98,7 @@ def compare_sides(
         overall=agreement(pairs, threshold),
         by_question={name: agreement([pairs[index] for index in at], threshold) for name, at in _questions(first)},
         largest_disagreements=largest,
+        seen=max(len({one.line for one in side if matching(seen, one)}) for side in sides),
         states={record.line: record.state_text for record in records if record.line in lines},
     )
     if not (counted := [(a, b) for a, b in pairs if a.label is not None and a.headline]):
@@ -107,6 +113,13 @@ def compare_sides(
         uniform=_uniform_over_tasks(before) if macro else uniform_metrics(before),
         changes={name: _change([counted[index] for index in at], accuracies[name]) for name, at in _questions(before)},
     )
+
+
+def only_new(items: Sequence[Item], seen: Digests) -> list[Item]:
+    """Those records or scored questions that no model has learned from."""
+    if not (new := [item for item in items if not matching(seen, item)]):
+        raise KevError("One of the models was trained, calibrated or fitted on every row. Compare them on other rows.")
+    return new
 
 
 def _questions(scored: Sequence[ScoredQuestion]) -> list[tuple[str, list[int]]]:

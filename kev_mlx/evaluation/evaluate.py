@@ -20,6 +20,7 @@ from kev_mlx.evaluation.summary import Evaluation, summarize
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records import Data
 from kev_mlx.records.dataset import Dataset, read_labelled
+from kev_mlx.records.seen import join_digests, learned_by, matching, without_seen
 
 
 def evaluate(
@@ -40,7 +41,7 @@ def evaluate(
     """
     if error_budget is not None and not 0 < error_budget < 1:
         raise KevError(f"--error-budget must be a share between 0 and 1, such as 0.05 for 5%, not {error_budget:g}.")
-    sources = [Path(given) for given in (data, options.get("questions")) if isinstance(given, str | Path)]
+    sources = [Path(file) for file in (data, options.get("questions")) if isinstance(file, str | Path)]
     sources += data.sources if isinstance(data, Evaluation) else ()
     out = ResultFile(Path(save), SAVED_RUN, sources) if save else None
     lock = dataset = None
@@ -52,15 +53,18 @@ def evaluate(
         )
     else:
         reading, asking = split_options(options)
-        dataset = read_labelled(data, **reading)
-        counted = headline_only(dataset)
-        source_groups((record.source for record in counted), groups)
+        given = read_labelled(data, **reading)
+        source_groups((record.source for record in headline_only(given)), groups)
         with open_client(**asking) as client:
-            lock = ReadLock(client, dataset)
+            lock = ReadLock(client, given)
             if locked:
                 lock.require_unread()
             elif lock.path.exists():
                 say("This checkpoint has had its one --locked read of this file. This is another.")
+            seen = client.seen.all
+            dataset = without_seen(given, seen, learned_by(client.name))
+            if client.stages and asking.get("url"):
+                say("A server does not say which rows its model was fitted on. Be sure that these are others.")
             scored = answer_records(client, dataset.name, dataset)
             ask_again = partial(answer_records, client, dataset.name, activity="Trying other option orders in")
             run = Run(
@@ -71,7 +75,9 @@ def evaluate(
                 records=len(dataset),
                 unlabelled=dataset.unlabelled,
                 skipped=dataset.skipped + dataset.empty,
-                order_check=check_order(ask_again, counted, scored, order_check),
+                seen=len(given) - len(dataset),
+                seen_digests=join_digests(frozenset(found for record in given for found in matching(seen, record))),
+                order_check=check_order(ask_again, headline_only(dataset), scored, order_check),
                 rows=scored,
             )
     run.error_budget = error_budget or run.error_budget

@@ -36,6 +36,8 @@ class Run(Setup):
     records: int
     unlabelled: dict[str, int] = {}  # rows without a label, by question
     skipped: int = 0  # rows with no text, or with a label that is no option
+    seen: int = 0  # rows that the model had learned from
+    seen_digests: str = ""  # theirs, so that a comparison leaves them out of the other side too
     groups: dict[str, list[str]] = {}  # of sources
     error_budget: float = Field(
         DEFAULT_ERROR_BUDGET, gt=0, lt=1, validation_alias=AliasPath("recommendation", "error_budget")

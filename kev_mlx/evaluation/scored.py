@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kev_mlx.records.record import Record, digest, is_headline
+from kev_mlx.records.record import Record, is_headline
 from kev_mlx.result import Doubles, softmax
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0
@@ -78,7 +78,7 @@ def score_probabilities(
     record: Record, probabilities: Mapping[str, Sequence[float]], temperature: float = 1.0
 ) -> list[ScoredQuestion]:
     """Score each of the record's questions from its probabilities in option order."""
-    scored, request_digest, state_digest = [], record.digest, digest(record.state_text)
+    scored, request_digest, state_digest = [], record.digest, record.state_digest
     for name, question in record.questions.items():
         label, total = record.labels.get(name), math.fsum(probabilities[name])
         scored.append(

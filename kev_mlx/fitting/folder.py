@@ -42,6 +42,7 @@ class Fit(NamedTuple):
     larger: ModelReference | None
     date_facts: bool
     questions: list[FittedQuestion]
+    fitted_on: str = ""  # digests of the rows that it and its larger model have learned from
 
 
 def wording(question: RenderedQuestion) -> Hashable:

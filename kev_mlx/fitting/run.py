@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from kev_convert.files import ResultFile, ResultKind
 from kev_convert.store.origin import locate, refuse_fitted
 from kev_convert.store.releases import DEMO
+from kev_mlx.clients.local import seen_rows
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import ScoredQuestion, folds
 from kev_mlx.fitting import DEFAULT_TOLERANCE
@@ -28,6 +29,7 @@ from kev_mlx.loading import default_model, load
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import read_records
+from kev_mlx.records.seen import Digests, digests_of, join_digests, learned_by, matching, without_seen
 from kev_mlx.result import Doubles, softmax
 
 SAVED_SUMMARY = ResultKind.json("a fit's figures", "shortcut_depth", "questions")
@@ -70,13 +72,17 @@ def fit(
         dataset = replace(dataset, records=[replace(record, response=response) for record, response in responses])
     logged = can_use_logs and all(record.response for record in dataset)
     questions = repeated_questions(dataset, labelled_only=not (fast or escalate))
-    states = distinct_states(questions)
 
     with ExitStack() as loaded:
         kevs = [_open(model or default_model(), loaded, base, dtype, bits)]
         kevs += [_open(escalate, loaded, None, dtype, bits)] if escalate else []
         if escalate and kevs[0].weights_fingerprint == kevs[1].weights_fingerprint:
             raise KevError("--escalate names the model that is being fitted. Name a larger one.")
+        seen = frozenset(found for kev in kevs for found in _memorized(kev))
+        if any(matching(seen, record) for record in dataset):
+            dataset = without_seen(dataset, seen, learned_by("the model"))
+            questions = repeated_questions(dataset, labelled_only=not (fast or escalate))
+        states = distinct_states(questions)
         passes = [ModelPass(kev, dataset.name, list(states.values()), questions) for kev in kevs]
         parent, outputs = passes[0], zip(*(each.outputs(logged=logged) for each in passes), strict=True)
         row_of = {text: row for row, text in enumerate(states)}
@@ -100,7 +106,9 @@ def fit(
         if _changes_anything(each.chain)
     ]
     larger = _reference(passes[-1]) if any(each.chain.larger for each in chosen) else None
-    write_fit(Fit(_reference(parent), larger, kevs[0].settings.date_facts, useful), out, sources)
+    learned = digests_of(state.record for state in states.values() if useful)
+    fitted_on = join_digests(learned | seen_rows(kevs[-1]).all if larger else learned)
+    write_fit(Fit(_reference(parent), larger, kevs[0].settings.date_facts, useful, fitted_on), out, sources)
     summary = FitSummary(
         out=str(out),
         parent=kevs[0].manifest.source,
@@ -131,6 +139,12 @@ def _open(
     if base or dtype or bits:
         raise KevError("base, dtype and bits cannot go with a model that is already loaded. Give them to load().")
     return model
+
+
+def _memorized(kev: Kev) -> Digests:
+    """The rows that the model answers better than it will new ones. One temperature cannot tell rows apart."""
+    seen = seen_rows(kev)
+    return seen.all if kev.calibration else seen.trained
 
 
 def _scored(question: RepeatedQuestion, logits: Doubles) -> list[ScoredQuestion]:

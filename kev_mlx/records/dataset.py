@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.records import Data, ReadOptions
-from kev_mlx.records.files import excerpt, refuse_lines
+from kev_mlx.records.files import excerpt, plural, refuse_lines
 from kev_mlx.records.labels import UnknownLabelError
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, EmptyRowError, LabelUse, Table
@@ -47,7 +47,7 @@ def read_labelled(data: Data, **options: Unpack[ReadOptions]) -> Dataset:
     if not (records := [_labelled_part(record) for record in dataset if record.labels]):
         raise KevError(f"No row of {dataset.name} has a label.")
     if dataset.unlabelled and any(len(record.labels) < len(record.questions) for record in dataset):
-        counts = ", ".join(f"{name} on {_rows(count)}" for name, count in dataset.unlabelled.items())
+        counts = ", ".join(f"{name} on {plural(count, 'row')}" for name, count in dataset.unlabelled.items())
         say(f"Not labelled, and so left out: {excerpt(counts, 300)} of {len(dataset):,}.")
     return replace(dataset, records=records)
 
@@ -68,12 +68,14 @@ def _read(data: Data, use: LabelUse, options: ReadOptions) -> Dataset:
         as_lines = not (records or table.sheet) and "Not valid JSON" in str(broken[0][1])
         refuse_lines(table.name, broken, "Each line must hold one whole JSON object." if as_lines else "")
     if unknown and not options.get("skip_unknown_labels"):
-        advice = f"Mend the labels or the options, or leave out {_rows(len(unknown))} with --skip-unknown-labels."
+        advice = (
+            f"Mend the labels or the options, or leave out {plural(len(unknown), 'row')} with --skip-unknown-labels."
+        )
         refuse_lines(table.name, _once_each(unknown), advice)
     if unknown:
-        say(f"Left out {_rows(len(unknown))} with a label that is no option.")
+        say(f"Left out {plural(len(unknown), 'row')} with a label that is no option.")
     if empty := len(bad) - len(unknown):
-        say(f"Left out {_rows(empty)} with no text.")
+        say(f"Left out {plural(empty, 'row')} with no text.")
     if not records:
         raise KevError(f"{table.name} has no rows to use.")
     unlabelled = Counter(name for record in records for name in record.questions if name not in record.labels)
@@ -85,7 +87,7 @@ def _once_each(rows: list[BadRow]) -> list[tuple[int, KevError]]:
     """Each different error at its first line, with its count."""
     counts, first = Counter(str(row.error) for row in rows), {str(row.error): row.line for row in reversed(rows)}
     return [
-        (first[cause], KevError(cause.replace(" is not valid", f", on {_rows(count)}, is not valid", 1)))
+        (first[cause], KevError(cause.replace(" is not valid", f", on {plural(count, 'row')}, is not valid", 1)))
         for cause, count in counts.most_common()
     ]
 
@@ -95,7 +97,3 @@ def _labelled_part(record: Record) -> Record:
         return record
     request = record.request.model_copy(update={"questions": {q: record.request.questions[q] for q in record.labels}})
     return replace(record, request=request, questions={name: record.questions[name] for name in record.labels})
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

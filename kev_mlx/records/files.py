@@ -126,3 +126,7 @@ def loosely(name: str) -> str:
 
 def excerpt(text: str, length: int) -> str:
     return printable(text if len(text) <= length else text[: length - 1] + "…")
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

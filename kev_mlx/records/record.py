@@ -40,6 +40,10 @@ class Record:
     def state_text(self) -> str:
         return render(self.request.state, ("state",))
 
+    @property
+    def state_digest(self) -> str:
+        return digest(self.state_text)
+
 
 def parse_record(data: Mapping[str, Any], index: int, line: int, *, labelled: bool = True) -> Record:
     """From a whole request. If `labelled`, every question needs a `label`, though it may be null."""

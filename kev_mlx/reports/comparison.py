@@ -8,7 +8,7 @@ from kev_mlx.evaluation.agreement import Agreement
 from kev_mlx.evaluation.bootstrap import Difference
 from kev_mlx.evaluation.comparison import Comparison, QuestionChange
 from kev_mlx.evaluation.scored import own_id
-from kev_mlx.records.files import excerpt
+from kev_mlx.records.files import excerpt, plural
 from kev_mlx.reports.findings import HEADLINE, MAX_QUESTIONS, option_name, percent
 from kev_mlx.reports.table import figure, print_table, print_text, span
 
@@ -22,6 +22,9 @@ def print_comparison(comparison: Comparison) -> None:
         print_text("Both are the same model, with the same settings.")
     if comparison.reworded:
         print_text("The questions are not worded alike.")
+    if comparison.seen:
+        rows = plural(comparison.seen, "row")
+        print_text(f"Left out because a model was trained, calibrated or fitted on them: {rows}.")
     if comparison.demo:
         print_text(NOT_KEV)
     for name, change in islice(comparison.changes.items(), MAX_QUESTIONS):

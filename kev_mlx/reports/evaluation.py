@@ -5,9 +5,9 @@ from kev_mlx.evaluation.bootstrap import Estimate
 from kev_mlx.evaluation.questions import QuestionResult
 from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.summary import Evaluation
-from kev_mlx.records.files import excerpt
+from kev_mlx.records.files import excerpt, plural
 from kev_mlx.reports import findings
-from kev_mlx.reports.findings import HEADLINE, SHORT_NAMES, count, option_name, percent, upper_bound
+from kev_mlx.reports.findings import HEADLINE, SHORT_NAMES, option_name, percent, upper_bound
 from kev_mlx.reports.table import MAX_ROWS, figure, print_table, print_text, span
 
 MAX_CONFUSIONS = 3  # named for each option
@@ -15,7 +15,7 @@ MAX_CONFUSIONS = 3  # named for each option
 
 def print_evaluation(evaluation: Evaluation) -> None:
     run = evaluation.run
-    print_text(f"{findings.title(run)}: {count(run.records, 'row')}, {count(evaluation.overall.questions, 'label')}")
+    print_text(f"{findings.title(run)}: {plural(run.records, 'row')}, {plural(evaluation.overall.questions, 'label')}")
     if run.demo:
         print_text(NOT_KEV)
     for name, result in findings.main_questions(evaluation).items():

@@ -9,7 +9,7 @@ from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.summary import Evaluation, Slice
 from kev_mlx.evaluation.threshold import Recommendation, fewest_labels
 from kev_mlx.protocol.render import RenderedQuestion
-from kev_mlx.records.files import excerpt
+from kev_mlx.records.files import excerpt, plural
 from kev_mlx.reports.table import MAX_ROWS, span
 
 MAX_QUESTIONS = 12  # shown in detail
@@ -26,10 +26,6 @@ HEADLINE = {
     "exp_neg_macro_nll": "exp(−NLL), sources weighing equally",
 }
 SHORT_NAMES = {"confident_error_rate": "conf. err", "coverage_at_5pct_error": "cov. 5%", "score_mae": "score mae"}
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
 
 
 def percent(share: float | None) -> str:
@@ -84,7 +80,7 @@ def accuracy_sentence(result: QuestionResult) -> str:
     low, high = map(percent, result.interval)
     text = f"Right on {result.right:,} of {result.labelled:,} ({percent(result.accuracy)}; likely {low} to {high})."
     if result.unlabelled:
-        text += f" Not labelled, and so not counted: {count(result.unlabelled, 'row')}."
+        text += f" Not labelled, and so not counted: {plural(result.unlabelled, 'row')}."
     if result.nll > result.uniform_nll:
         return f"{text} Its probabilities are worse than guessing."
     commonest = max(option.labelled for option in result.options.values())
@@ -102,7 +98,7 @@ def threshold_sentence(advice: Recommendation) -> str:
             f"certainty at most {upper_bound(chosen.error_bound)} are wrong on new rows: within the budget of {budget}."
         )
     surest, text = advice.table[0], f"No threshold can be shown to keep errors within {budget}"
-    wrong = f"{surest.errors:,} of the {count(surest.questions, 'surest answer')}"
+    wrong = f"{surest.errors:,} of the {plural(surest.questions, 'surest answer')}"
     if needed := advice.labels_needed:
         text += (
             f" yet: there are too few labels. About {_round_up(needed.more):,} more would do it for the surest "
@@ -129,13 +125,17 @@ def notes(evaluation: Evaluation) -> list[str]:
     run, found = evaluation.run, _worse_than_guessing(evaluation)
     if (hidden := len(evaluation.by_question) - MAX_QUESTIONS) > 0:
         found.append(
-            f"Not shown, but in --json: {count(hidden, 'more question')}. For all questions pooled, which promises "
+            f"Not shown, but in --json: {plural(hidden, 'more question')}. For all questions pooled, which promises "
             f"nothing about any one of them: {threshold_sentence(evaluation.recommendation)}"
         )
     if missing := [name for name in run.unlabelled if name not in evaluation.by_question]:
         found.append(f"No row has a label for {excerpt(', '.join(missing), 200)}, so nothing is known about it.")
     if run.skipped:
-        found.append(f"Left out for having no text, or a label that is no option: {count(run.skipped, 'row')}.")
+        found.append(f"Left out for having no text, or a label that is no option: {plural(run.skipped, 'row')}.")
+    if run.seen:
+        found.append(
+            f"Left out because the model was trained, calibrated or fitted on them: {plural(run.seen, 'row')}."
+        )
     for name, aside in evaluation.set_aside.items():
         found.append(f"Set aside from these figures: {aside['questions']:,} {name} questions, acc {aside['acc']:.4f}.")
     if check := run.order_check:
@@ -157,7 +157,7 @@ def _worse_than_guessing(evaluation: Evaluation) -> list[str]:
             worse.append(f"{where} (nll {nll:.3f} against {uniform:.3f}{doubt})")
     if not worse:
         return []
-    others = f" and {count(len(worse) - MAX_SOURCES, 'more source')}" * (len(worse) > MAX_SOURCES)
+    others = f" and {plural(len(worse) - MAX_SOURCES, 'more source')}" * (len(worse) > MAX_SOURCES)
     return [
         f"The model does worse than uniform guessing on {'; '.join(worse[:MAX_SOURCES])}{others}. It is sure of wrong "
         "answers there, so do not rely on its probabilities. `kev-mlx calibrate` makes them more cautious."

@@ -15,7 +15,7 @@ from kev_mlx.evaluation.questions import QuestionResult
 from kev_mlx.evaluation.scored import ScoredQuestion, own_id
 from kev_mlx.evaluation.summary import Evaluation
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
-from kev_mlx.records.files import excerpt, printable
+from kev_mlx.records.files import excerpt, plural, printable
 from kev_mlx.reports import findings
 from kev_mlx.reports.table import figure, span
 
@@ -60,6 +60,7 @@ def _page(evaluation: Evaluation) -> str:
         evaluation=evaluation,
         run=run,
         findings=findings,
+        plural=plural,
         not_kev=NOT_KEV,
         option_name=lambda question, kind, key: findings.option_name(kind, key, run.wordings.get(question)),
         questions=questions,

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
-from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
 from kev_mlx.records.dataset import Dataset
 from kev_mlx.records.files import refuse_lines
 from kev_mlx.records.record import Record
+from kev_mlx.records.seen import Digests, matching
 from kev_mlx.training.augment import ADDED_TOKENS, TrainingExample, TrainingQuestion, seeded
 
 QUESTION_TOKENS = 2048  # that a record's questions may always have, however low --max-state is
@@ -43,9 +42,12 @@ def _check_length(prompt: Prompt, max_state: int) -> None:
         raise KevError(f"The state and a question leave no room for an added option in {MAX_ROW_TOKENS:,} tokens")
 
 
-def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[list[Record], list[Record]]:
-    """The training records, and up to `share` of held-out ones that share no state or group with them."""
-    wanted, clusters = max(1, round(share * len(records))), _clusters(records)
+def hold_out(
+    records: Sequence[Record], share: float, seed: int, seen: Digests = frozenset()
+) -> tuple[list[Record], list[Record]]:
+    """The training records, and up to `share` of held-out ones that share no state or group with them or `seen`."""
+    wanted = max(1, round(share * len(records)))
+    clusters = [found for found in _clusters(records) if not any(matching(seen, records[index]) for index in found)]
     held: set[int] = set()
     for cluster in seeded(seed, "holdout").sample(clusters, len(clusters)):
         if len(held) + len(cluster) <= min(wanted, len(records) - 1):
@@ -53,7 +55,8 @@ def hold_out(records: Sequence[Record], share: float, seed: int) -> tuple[list[R
     if not held:
         raise KevError(
             f"Nothing can be held out of these {len(records):,} record(s), since those that share a state or a "
-            "group_id stay together. Add records, raise --holdout, or give --dev FILE."
+            "group_id stay together, and none may be in the starting model's training data. "
+            "Add records, raise --holdout, or give --dev FILE."
         )
     return [r for index, r in enumerate(records) if index not in held], [records[index] for index in sorted(held)]
 
@@ -76,17 +79,6 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
     for index in range(len(records)):
         clusters[leader(index)].append(index)
     return list(clusters.values())
-
-
-def unseen(dataset: Dataset, training: Sequence[Record]) -> Dataset:
-    """Without the records that are trained on, which would flatter the result and make its temperature too low."""
-    digests = {record.digest for record in training}
-    kept = [record for record in dataset if record.digest not in digests]
-    if not kept:
-        raise KevError(f"Every record of {dataset.name} is also in the training data, so it cannot judge the result.")
-    if repeated := len(dataset) - len(kept):
-        say(f"{dataset.name}: {repeated:,} record(s) are also in the training data, and will not count in the report.")
-    return replace(dataset, records=kept)
 
 
 def as_example(record: Record) -> TrainingExample:

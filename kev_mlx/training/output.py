@@ -20,6 +20,7 @@ def write_trained(
     source: TrainingSource,
     trainer: Trainer,
     calibration: Calibration,
+    temperature_fit: dict[str, Any],
     report: TrainingReport,
     inputs: Sequence[Path],
 ) -> None:
@@ -41,7 +42,7 @@ def write_trained(
         base,
         revision,
         temperature=temperature,
-        notes=notes | {"temperature_fit": calibration.notes()},
+        notes=notes | {"temperature_fit": temperature_fit},
     )
     files = {"training_config.json": notes | {"base_revision": revision}, "training_metrics.json": asdict(report)}
     write_release(out, head, source.tokenizer, weights, files, inputs)

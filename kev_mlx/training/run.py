@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 from statistics import fmean
@@ -23,7 +22,8 @@ from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.metrics import headline_only
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.dataset import read_labelled
-from kev_mlx.training.data import as_example, encode, hold_out, require_lengths, unseen
+from kev_mlx.records.seen import SeenRows, digests_of, without_seen
+from kev_mlx.training.data import as_example, encode, hold_out, require_lengths
 from kev_mlx.training.memory import require_memory
 from kev_mlx.training.output import write_trained
 from kev_mlx.training.report import TrainingReport, measure_change
@@ -63,9 +63,10 @@ def train(
         require_lengths(dataset, encoder, recipe.max_state)
     records, eval_sets = datasets[0].records, []
     if dev is None:
-        records, held = hold_out(records, recipe.holdout, recipe.seed)
+        records, held = hold_out(records, recipe.holdout, recipe.seed, source.seen.trained)
         eval_sets.append((f"Held out of {datasets[0].name}", headline_only(held)))
-    eval_sets += [(dataset.name, headline_only(unseen(dataset, records))) for dataset in datasets[1:]]
+    trained = source.seen.trained | digests_of(records)
+    eval_sets += [(each.name, headline_only(without_seen(each, trained, "the training data"))) for each in datasets[1:]]
     prompts = (encode(record, encoder) for record in records)
     require_memory(source.geometry, recipe, nlargest(recipe.batch, prompts, lambda prompt: prompt.tokens))
     inputs = [
@@ -96,8 +97,8 @@ def train(
         changes = [measure_change(name, *pair) for (name, _), *pair in zip(eval_sets, before, calibrated, strict=True)]
         losses, tokens = [step.loss for step in history], sum(step.tokens for step in history)
         report = TrainingReport(fit.stored[0], fit.temperature, fit.method, changes, losses, tokens)
-        fit = replace(fit, about={"data": datasets[dev is not None].name})
-        write_trained(out, source, trainer, fit, report, inputs)
+        notes = fit.notes([datasets[dev is not None].name]) | SeenRows(trained, digests_of(eval_sets[0][1])).notes()
+        write_trained(out, source, trainer, fit, notes, report, inputs)
     return report
 
 

@@ -31,6 +31,7 @@ from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
 from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.records.record import digest
+from kev_mlx.records.seen import SeenRows
 from kev_mlx.settings import Settings
 from kev_mlx.training.adapters import TARGETS, adapter_weights, add_adapters, projections
 from kev_mlx.training.network import Network
@@ -62,6 +63,7 @@ class TrainingSource:
         self.settings = settings = Settings.from_environment(date_facts=date_facts)
         self.encoder = Encoder(self.tokenizer, date_facts=settings.date_facts, truncate_states=settings.truncate_states)
         self.calibration = LocalCalibration.from_head(self.parent.head.tensors) if self.parent else None
+        self.seen = SeenRows.from_notes(self.parent and self.parent.head.notes.get("temperature_fit"))
         self.provenance: dict[str, Any] | None = None  # of the parent, once its weights have been read
         self.temperature = self.parent.head.temperature if self.parent else 1.0
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from tests.evaluation.material import BASE, TINY, labelled, write_lines
+from tests.evaluation.material import BASE, TINY, labelled, read_lines, write_lines
 from tests.support import golden
 
 
@@ -21,10 +21,10 @@ def data(run):
 
 def test_a_calibrated_copy_answers_at_the_fitted_temperature(run, data):
     run("calibrate", data, "--out", "fitted", "--json", "fit.json", *TINY)
-    run("eval", data, "--model", "fitted", *BASE, "--json", "out.json", "--order-check", 0)
+    run("calibrate", data, "--model", "fitted", *BASE, "--json", "out.json")
     fit = results("fit.json")
     assert results()["settings"]["temperature"] == approx(fit["temperature"])
-    assert results()["nll"] == approx(fit["after"]["nll"])
+    assert results()["before"]["nll"] == approx(fit["after"]["nll"])
     assert fit["after"]["nll"] < fit["before"]["nll"]
     assert "already exists" in run("calibrate", data, "--out", "fitted", *TINY, status=1).err
 
@@ -55,3 +55,13 @@ def test_a_saved_run_gives_the_same_temperature_without_the_model(run, data):
     assert results()["after"] == approx(results("live.json")["after"], abs=1e-4)
     assert "holds no model" in run("calibrate", "run.json", "--out", "fitted", status=1).err
     assert "saved by `eval --json`" in run("calibrate", "--rows", "rows.json", status=1).err
+
+
+def test_two_files_are_calibrated_on_as_one(run, data):
+    records = read_lines(data)
+    halves = write_lines(Path("a.jsonl"), records[:8]), write_lines(Path("b.jsonl"), records[8:])
+    run("calibrate", data, "--json", "whole.json", *TINY)
+    assert "on a.jsonl and b.jsonl" in run("calibrate", *halves, "--json", "out.json", *TINY).out
+    assert results()["after"] == approx(results("whole.json")["after"], abs=1e-4)
+    write_lines(halves[1], [labelled(), labelled("word " * 70_000)])
+    assert "b.jsonl, line 2" in run("calibrate", *halves, *TINY, status=1).err

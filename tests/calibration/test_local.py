@@ -17,7 +17,6 @@ from kev_mlx.calibration import local as local_module
 from kev_mlx.calibration import run as run_module
 from kev_mlx.calibration.answers import Answers
 from kev_mlx.calibration.choosing import choose_calibration
-from kev_mlx.evaluation.metrics import metrics
 from tests.evaluation.material import random_rows
 from tests.support import golden
 
@@ -159,11 +158,9 @@ def test_train_calibrates_in_the_same_way_and_can_start_from_the_result(calibrat
     first, *dev = tickets()
     report = kev_mlx.train([first], tmp_path / "out", init_from=calibrated, dev=dev, check=[dev[:20]], epochs=1)
     assert report.calibration == "local"
-    measured = [kev_mlx.evaluate(dev[:20], model=model, order_check=0) for model in (calibrated, tmp_path / "out")]
+    measured = [kev_mlx.calibrate(dev[:20], model=model).before["nll"] for model in (calibrated, tmp_path / "out")]
     change = report.changes[1].metrics["nll"]
-    assert [change.reference, change.candidate] == approx(
-        [metrics(found.run.rows)["nll"] for found in measured], abs=5e-3
-    )
+    assert [change.reference, change.candidate] == approx(measured, abs=5e-3)
 
 
 def test_the_command_reads_a_private_sheet_and_says_what_it_chose(run):

@@ -59,6 +59,7 @@ def test_batch_ask_eval_and_compare_take_a_fit(run, sheet, fitted, tmp_path):
 
     (tmp_path / "request.json").write_text(json.dumps({"state": TEXTS[0], "questions": MONEY}))
     assert json.loads(run("ask", "request.json", *model, "--json").out)["answers"]["money"]["x_stage"] == stages[0]
+    data = sheet([row | {"text": f"Hello. {row['text']}"} for row in ROWS[:40]])  # eval leaves out the fitted ones
     run("eval", *data, *model, "--json", "after.json")
     run("eval", *data, "--model", "demo", "--json", "before.json")
     assert "better" in run("compare", "before.json", "after.json").out

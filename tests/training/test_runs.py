@@ -61,7 +61,7 @@ def test_the_report_is_what_the_served_models_give(name, data, tmp_path, capsys)
     judged, old = [ticket(number) for number in range(20, 24)], [ticket(30), ticket(31)]
     dev, check = write(tmp_path / "dev.jsonl", [*judged, ticket(0)]), write(tmp_path / "old.jsonl", old)
     report = train(data, tmp_path / "out", **SMALL | origin(name), epochs=1, dev=dev, check=[check])
-    assert "1 record(s) are also in the training data" in capsys.readouterr().err
+    assert "dev.jsonl: it is also in the training data" in capsys.readouterr().err
     for change, tickets in zip(report.changes, (judged, old), strict=True):
         before, after = (served_metrics(m, name, tickets) for m in (golden.checkpoint_folder(name), tmp_path / "out"))
         assert change.metrics["nll"].reference == pytest.approx(before["nll"], abs=1e-3)
