@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,6 +10,8 @@ from typing import Any, BinaryIO
 from kev_mlx.batch.formats import SheetLayout
 from kev_mlx.batch.journal import Journal
 from kev_mlx.errors import KevError
+from kev_mlx.records.files import printable
+from kev_mlx.records.labels import is_blank
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import Table
 from kev_mlx.records.writing import safe_cell
@@ -16,13 +19,21 @@ from kev_mlx.records.writing import safe_cell
 
 def read_whole_rows(table: Table, out: Path) -> None:
     """With no --column, format 1 read every column of a sheet, and only `state` of an object. Its job goes on so."""
-    if table.sheet and table.label_columns:
-        column = min(table.label_columns.values())
+    if table.chose_columns:
+        table.whole_rows = bool(table.sheet) and table.state_columns == table.columns
+        return
+    if table.sheet and (column := _filled_label_column(table)):
+        same = shlex.join(word for name in table.columns for word in ("--column", name))
         raise KevError(
             f"The answers in {out} are not to be trusted: the model was shown the column {column!r}, which holds the "
-            "label. Name another --out, or delete this one to start again."
+            f"label. Name another --out to start again or, to resume all the same, add: {printable(same)}"
         )
-    table.read_whole_rows()
+    table.whole_rows, table.state_columns = True, table.columns if table.sheet else []
+
+
+def _filled_label_column(table: Table) -> str | None:
+    labels = table.label_columns.values()
+    return next((name for row in table.records() for name in labels if not is_blank(row.cells.get(name))), None)
 
 
 def differences(earlier: dict[str, Any], job: dict[str, Any]) -> list[str]:

@@ -37,8 +37,8 @@ def calibrate(
 ) -> Calibration:
     """Fit one temperature and a local calibration to labelled rows, and choose between them by held-out log loss.
 
-    `data` is a file, a list of files, rows in memory, or a saved run. `out` is a new folder for a copy of the model that
-    carries the choice, and `save` a file for the figures.
+    `data` is a file, a list of files, rows in memory, or a saved run. `out` is a new folder for a copy of the model
+    that carries the choice, and `save` a file for the figures.
     """
     is_list_of_files = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
     inputs: list[Data] = list(data) if is_list_of_files else [data]  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from kev_mlx.evaluation.metrics import log_loss, uniform_metrics
 from kev_mlx.evaluation.scored import ScoredQuestion
-from kev_mlx.evaluation.threshold import Recommendation, recommend, share_interval
+from kev_mlx.evaluation.threshold import Recommendation, accuracy_interval, recommend
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def question_result(scored: Sequence[ScoredQuestion], unlabelled: int, error_bud
         unlabelled=unlabelled,
         right=right,
         accuracy=right / len(scored),
-        interval=share_interval(right, len(scored)),
+        interval=accuracy_interval(scored),
         nll=fmean(map(log_loss, scored)),
         uniform_nll=uniform_metrics(scored)["nll"],
         options=option_results(scored),

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -105,9 +105,12 @@ def coverage_curve(scored: Sequence[ScoredQuestion]) -> CoverageCurve:
     """Over the probabilities as responses round them, since those are what a threshold is applied to."""
     sent = np.array([max(round_probabilities(one.keys, one.probabilities).values()) for one in scored])
     correct = np.array([one.correct for one in scored], float)
-    # Exports overlap, and a row that is there twice is no further evidence.
-    groups = [(one.source, own_id(one.group) or own_id(one.id) or one.group) for one in scored]
-    return CoverageCurve.of(sent, correct, groups)
+    return CoverageCurve.of(sent, correct, _groups(scored))
+
+
+def accuracy_interval(scored: Sequence[ScoredQuestion]) -> tuple[float, float]:
+    size = _effective_sizes(_groups(scored))[-1]
+    return share_interval(size * fmean(one.correct for one in scored), size)
 
 
 def recommend(scored: Sequence[ScoredQuestion], budget: float) -> Recommendation:
@@ -141,7 +144,7 @@ def wilson(count: ArrayLike, total: ArrayLike, z: float = TWO_SIDED) -> tuple[Do
     return np.maximum(0, (middle - half) / (n + z * z)), np.minimum(1, (middle + half) / (n + z * z))
 
 
-def share_interval(count: int, total: int) -> tuple[float, float]:
+def share_interval(count: float, total: float) -> tuple[float, float]:
     low, high = wilson(count, total)
     return float(low), float(high)
 
@@ -155,6 +158,11 @@ def _labels_needed(curve: CoverageCurve, index: int, budget: float) -> LabelsNee
     return (
         LabelsNeeded(bisect_left(range(MAX_LABELS), True, key=enough), point.coverage) if enough(MAX_LABELS) else None
     )
+
+
+def _groups(scored: Sequence[ScoredQuestion]) -> list[tuple[str, str]]:
+    """Exports overlap, and a row that is there twice is no further evidence. With no id, only its content shows it."""
+    return [(one.source, own_id(one.group) or own_id(one.id) or one.digest or one.group) for one in scored]
 
 
 def _effective_sizes(groups: Sequence[object]) -> Doubles:

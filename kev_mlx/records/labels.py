@@ -53,6 +53,9 @@ def option_index(where: str, question: RenderedQuestion, value: Any, *, in_colum
     shown = excerpt(json.dumps(value, ensure_ascii=False, default=str), 80)
     if matches:
         raise KevError(f"{where}: {shown} could mean two options. It must be {expected}")
+    if question.type == "score" and names is question.keys and word == str(len(names)):
+        # Skipping such rows would leave all the others one level too high.
+        raise KevError(f"{where}: {shown} is not valid. It must be {expected}. Do the labels count from 1?")
     raise UnknownLabelError(f"{where}: {shown} is not valid. It must be {expected}")
 
 

@@ -12,9 +12,7 @@ from kev_mlx.records.files import plural
 from kev_mlx.records.record import Record
 
 DIGEST_LENGTH = 12  # hex digits; among 100,000 seen rows, a new row matches by chance once in 3 billion
-MOST_REQUESTS_A_STATE = (
-    10  # with more, the state is shared background, such as a manual, and its questions are the rows
-)
+MOST_REQUESTS_A_STATE = 10  # with more, it is shared background, such as a manual, and the questions make the row
 
 Digests = frozenset[str]
 

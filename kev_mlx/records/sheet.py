@@ -172,7 +172,10 @@ def _find_header(name: str, rows: list[Cells], names: Names) -> Cells:
 def _heads_table(header: Cells, rows: list[Cells]) -> bool:
     """A title has one cell, and a header has names."""
     if not (above := [row for row in rows if row.line < header.line]):
-        return not header.values[0].strip().isdigit()
+        # A row of data starts with a number, or has a cell, such as a label, that comes again in its column.
+        below = (row.values for row in rows[1:] if row.values != header.values)
+        repeats = any(name and name == cell for row in below for name, cell in zip(header.values, row, strict=False))
+        return not (repeats or header.values[0].strip().isdigit())
     if any(sum(map(bool, row.values)) > 1 for row in above) or loosely(above[-1].values[0]) in USUAL_TEXT_COLUMNS:
         return False  # the second is a one-column file whose texts were split at their commas
     return all(COLUMN_NAME.fullmatch(value.strip()) for value in header.values if value.strip())
@@ -183,6 +186,8 @@ def _heads_one_column(rows: list[Cells]) -> bool:
     first, *rest = (row.values[0].strip() for row in rows[:MOST_TITLE_ROWS])
     if not COLUMN_NAME.fullmatch(first) or USUAL_TEXT_COLUMNS.intersection(map(loosely, rest)):
         return False
-    if not rest or loosely(first) in USUAL_TEXT_COLUMNS:
-        return True
-    return rows[1].line == rows[0].line + 1 and not any(map(COLUMN_NAME.fullmatch, rest[:4]))
+    like_names = [bool(COLUMN_NAME.fullmatch(text)) for text in rest]
+    if loosely(first) in USUAL_TEXT_COLUMNS or not rest:
+        # Even "Review" is a title if a name follows it, unless most of the texts are as short as names.
+        return not any(like_names[:1]) or 2 * sum(like_names[1:]) >= len(rest) - 1
+    return rows[1].line == rows[0].line + 1 and not any(like_names[:4])

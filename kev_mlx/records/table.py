@@ -63,7 +63,8 @@ class Table:
         # Objects that have a `state` are requests without their questions, and their other keys are not columns.
         self.flat = bool(self.sheet or chosen or (self.questions and not {"state", "request"} & {*self.columns}))
         self.state_columns = chosen or self._unclaimed_columns()
-        self._chosen, self.whole_rows = bool(chosen), False
+        self.chose_columns = bool(chosen)
+        self.whole_rows = False  # a resumed batch of format 1 sets it: the state is an object even for one column
 
     def check(self) -> None:
         """Refuse rows whose state is in doubt, and say how the others will be read."""
@@ -78,11 +79,6 @@ class Table:
             titled = f", under the header on line {self.sheet.header.line}" if self.sheet and self.sheet.titled else ""
             plural = "s" * (len(self.state_columns) > 1)
             say(f"Reading the column{plural} {_listed(self.state_columns)} of {self.name}{titled}.")
-
-    def read_whole_rows(self) -> None:
-        """Take all of a sheet's columns as the state, even one alone, and of an object only its `state`."""
-        if not self._chosen:
-            self.whole_rows, self.state_columns = True, self.columns if self.sheet else []
 
     def count(self) -> int:
         """Reads the whole input, so that text in another encoding is refused before any work."""
@@ -158,6 +154,10 @@ class Table:
     def _unclaimed_columns(self) -> list[str]:
         """All but the id and whatever would give an answer away: a label, or a column that `batch` wrote."""
         claimed, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(loosely, self.questions)}
+        if {"line", "error"} <= {*self.columns}:
+            answered = {name.removesuffix(".answer") for name in self.columns if name.endswith(".answer")}
+            claimed |= {name for name in self.columns if name.rpartition(".")[0] in answered}
+            claimed |= {"line", "error"} if answered else set()
         return [
             name
             for name in self.columns

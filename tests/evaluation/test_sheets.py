@@ -11,8 +11,10 @@ from pytest import approx
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 import kev_mlx
+from kev_mlx.errors import KevError
 from kev_mlx.evaluation.questions import question_result
 from kev_mlx.evaluation.saved import read_thresholds
+from kev_mlx.evaluation.threshold import share_interval
 from kev_mlx.records.writing import encode_workbook
 from tests.evaluation.material import EXAMPLES, labelled, random_rows, read_lines, results, write_lines
 
@@ -209,3 +211,21 @@ def test_a_sorted_file_is_paired_with_its_answers_by_content(run, server):
     write_lines(Path("sorted.jsonl"), sorted(requests, key=lambda request: request["state"]))
     run("compare", "sorted.jsonl", "answers.jsonl", "--url", server.url, "--json", "out.json")
     assert (results()["agreement"], results()["mean_distance"]) == (1, 0)
+
+
+def test_copies_of_rows_without_ids_are_no_further_evidence(server):
+    server.probabilities = lambda *question: [0.01, 0.99]
+    rows = [{"text": f"ticket {number}", "q": "yes"} for number in range(120)]
+    distinct, copied = (
+        kev_mlx.evaluate(data, questions={"q": {"type": "noul"}}, url=server.url).by_question["q"]
+        for data in (rows, rows[:40] * 3)
+    )
+    assert (distinct.threshold, copied.threshold) == (0.99, None)
+    assert copied.interval == pytest.approx(share_interval(40, 40))
+
+
+def test_score_labels_that_count_from_1_cannot_be_read_one_too_high(server):
+    rows = [{"text": f"ticket {level}", "q": level} for level in (1, 2, 3)]
+    questions = {"q": {"type": "score", "criteria": ["low", "medium", "high"]}}
+    with pytest.raises(KevError, match="count from 1"):
+        kev_mlx.evaluate(rows, questions=questions, url=server.url, skip_unknown_labels=True)

@@ -65,6 +65,21 @@ def test_a_batch_that_was_shown_its_labels_is_not_continued(run):
     assert Path("leaked.out.csv").read_bytes() == before
 
 
+def test_it_resumes_with_the_options_that_the_refusal_names(run):
+    command, expected = (
+        ["batch", "labelled.csv", *ASK, "--out", "leaked.out.csv", *MODEL],
+        confidences("leaked.out.csv"),
+    )
+    Path("leaked.out.csv").write_bytes(Path("leaked.out.csv").read_bytes()[:-20])
+    same = run(*command, status=1).err.partition("add: ")[2].split()
+    assert "differs in: column" in run(*command, *same[:-2], status=1).err
+    for unanswered in (1, 0):
+        run(*command, *same, "--json", "counts.json")
+        counts = json.loads(Path("counts.json").read_text())
+        assert counts["resumed"] == counts["answered"] - unanswered > 0
+        assert confidences("leaked.out.csv") == approx(expected, abs=2e-4)
+
+
 def test_its_answers_pair_only_with_the_very_file_that_was_answered():
     out, requests = Path("requests.out.jsonl"), Path("requests.jsonl")
     assert [response["id"] for response in read_answers(out, read_records(requests))] == [1001, 1002, 1003, 1004]

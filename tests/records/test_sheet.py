@@ -117,7 +117,29 @@ def test_a_title_above_one_column_is_never_taken_for_the_header(states, title, c
         states(text)
 
 
-@pytest.mark.parametrize("text", ["My parcel is late.\nI was charged twice.\n", "1,Late\n2,Charged twice\n"])
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_nor_is_a_title_that_could_be_a_columns_name(states, gap):
+    text = f"Review\n{gap}Kundennachricht\nMy parcel is late.\nI was charged twice.\n"
+    assert states(text, "Kundennachricht") == ["My parcel is late.", "I was charged twice."]
+    with pytest.raises(KevError, match="cannot tell whether line 1 is the header"):
+        states(text)
+    assert states("Review\nGreat\nToo slow\nIt came in two days.\n")[0] == "Great"
+
+
+def test_the_columns_that_batch_added_are_not_read(states):
+    header = "line,text,team,team.answer,team.probability,old.answer,old.noul,error"
+    assert states(f"{header}\n2,Late,shipping,billing,0.9,true,0.8,\n") == ["Late"]
+    assert states("line,error\n7,Disk full\n") == [{"line": "7", "error": "Disk full"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My parcel is late.\nI was charged twice.\n",
+        "1,Late\n2,Charged twice\n",
+        "Late,shipping\nCharged twice,billing\nLost,shipping\n",
+    ],
+)
 def test_a_first_row_of_data_is_not_taken_for_the_header(states, text):
     with pytest.raises(KevError, match="cannot tell whether line 1 is the header"):
         states(text)
