@@ -19,13 +19,14 @@ from kev_convert import Geometry, usable_memory
 from kev_convert.store.budget import gigabytes
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.models import PointerHead
+from kev_mlx.models.prompts import option_counts
 from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.protocol.render import render_question
 from kev_mlx.protocol.request import Request
 from kev_mlx.training.adapters import add_adapters, projections
 from kev_mlx.training.augment import TrainingExample, TrainingQuestion
 from kev_mlx.training.memory import needs_recomputing, pass_bytes
-from kev_mlx.training.network import Network, option_counts
+from kev_mlx.training.network import Network
 from kev_mlx.training.recipe import Recipe
 from kev_mlx.training.trainer import Trainer
 

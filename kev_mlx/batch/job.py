@@ -25,12 +25,12 @@ def request_key(client: Client, record: Record) -> str:
     return f"{record.digest} {client.fingerprint_for(record.request)[:16]}"
 
 
-class Job:
+class BatchJob:
     journal: Journal
 
     def __init__(self, table: Table, out: Path) -> None:
         """Makes every check that needs no model."""
-        self._table, self._out, self._sources = table, out, [table.path] if table.path else []
+        self._table, self._out, self._sources = table, out, table.files
         ResultFile(out, ResultKind("the output of a batch", lambda file: job_file(out).exists()), self._sources)
         self._job_file = ResultFile(job_file(out), ResultKind.json("a batch's job", "questions"), self._sources)
         earlier = self._earlier()
@@ -72,7 +72,7 @@ class Job:
         questions = table.template.questions if table.template else {}
         job = client.identity() | {
             "format": FORMAT,
-            "input": table.path and sha256(table.path),
+            "input": sha256(table.files[0]) if table.files else None,
             "questions": digest({name: question.model_dump() for name, question in questions.items()}),
             "columns": table.state_columns if table.flat else None,
             "whole_rows": table.whole_rows,
@@ -99,10 +99,10 @@ class Job:
                 intact = migration.import_output(file, self._table, self.journal, lambda r: request_key(client, r))
         if not intact:
             raise KevError(f"{self._out} has been changed since it was written, or its journal is lost. {ELSEWHERE}")
-        if self.journal.earlier and (job["input"] is None or job["input"] != earlier["input"]):
-            records = (row for row in self._table.records() if isinstance(row, Record))
-            if not any(self.journal.find(request_key(client, record)) for record in records):
-                raise KevError(f"{self._out} belongs to another input, with no row in common. {ELSEWHERE}")
+        same_file = job["input"] is not None and job["input"] == earlier["input"]
+        answered_before = (self.journal.find(request_key(client, record)) for record in self._table.good_records())
+        if self.journal.earlier and not same_file and not any(answered_before):
+            raise KevError(f"{self._out} belongs to another input, with no row in common. {ELSEWHERE}")
 
 
 def _differences(earlier: dict[str, Any], job: dict[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kev_mlx.batch.formats import SheetLayout
+from kev_mlx.batch.formats import SheetLayout, kept_fields
 from kev_mlx.batch.journal import Journal
 from kev_mlx.errors import KevError
 from kev_mlx.records.files import printable
@@ -62,7 +62,7 @@ def import_output(file: BinaryIO, table: Table, journal: Journal, key: Callable[
             if row is None or row.line != record["line"]:
                 return False
             if isinstance(row, Record) and not record.get("error"):
-                journal.add(key(row), {k: record[k] for k in ("answers", "usage", "truncated") if k in record})
+                journal.add(key(row), kept_fields(record))
     except (ValueError, LookupError, TypeError):
         return False
     journal.mark_earlier()

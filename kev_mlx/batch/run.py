@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from kev_convert.console import progress, say
-from kev_mlx.batch.formats import JsonLayout, Outcome, SheetLayout, Thresholds
-from kev_mlx.batch.job import Job, request_key
+from kev_mlx.batch.formats import JsonLayout, RowResult, SheetLayout, Thresholds, kept_fields
+from kev_mlx.batch.job import BatchJob, request_key
 from kev_mlx.batch.journal import Journal
 from kev_mlx.clients import Options, split_options
 from kev_mlx.clients.client import Client
@@ -28,7 +28,7 @@ from kev_mlx.records.writing import SHEET_FORMATS, CsvEncoder, encode_workbook, 
 
 MOST_WAITING_ROWS = 4096
 PIECE_BYTES = 2048  # less than any workbook, so that an edited one is never taken for a torn one
-Answered = tuple[Record | BadRow, Outcome]
+Answered = tuple[Record | BadRow, RowResult]
 
 
 @dataclass
@@ -54,7 +54,7 @@ def answer_file(
     out = None if out is None or str(out) == "-" else Path(out)
     format = _format(out, format)
     table = Table(data, **reading)
-    job = Job(table, out) if out else None
+    job = BatchJob(table, out) if out else None
     table.check()
     if not (rows := table.count()):
         raise KevError(f"{table.name} has no rows to answer.")
@@ -66,9 +66,9 @@ def answer_file(
         with job.open(client) if job else nullcontext():
             answered = _answer(table, client, job.journal if job else None, result)
             with closing(answered):
-                pieces = _encode(answered, table, format, limits, staged=bool(client.stages), to_file=bool(job))
-                for piece in pieces:
-                    job.write(piece) if job else _print(piece)
+                write = job.write if job else _print
+                for piece in _encode(answered, table, format, limits, staged=bool(client.stages), to_file=bool(job)):
+                    write(piece)
         result.identity, result.seconds = client.identity(), time.perf_counter() - began
     return result
 
@@ -87,8 +87,7 @@ def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | N
     from kev_mlx.evaluation.saved import read_thresholds
 
     run, found = read_thresholds(path), Thresholds()
-    records = (row for row in table.records() if isinstance(row, Record))
-    for record in islice(records, 1 if table.flat else None):  # flat rows all have the same questions
+    for record in islice(table.good_records(), 1 if table.flat else None):  # flat rows all have the same questions
         run.require_same(client.fingerprint_for(record.request), table.state_columns if table.flat else [])
         unmeasured = record.questions.keys() - run.by_question.keys()
         found |= {name: None if name in unmeasured else run.of(name, q) for name, q in record.questions.items()}
@@ -102,7 +101,7 @@ def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | N
 def _answer(table: Table, client: Client, journal: Journal | None, result: BatchResult) -> Generator[Answered]:
     """Each row with its outcome, counted."""
 
-    def known(row: Record | BadRow) -> Outcome | None:
+    def known(row: Record | BadRow) -> RowResult | None:
         if isinstance(row, BadRow):
             return row.error
         found = journal.find(request_key(client, row)) if journal else None
@@ -125,10 +124,10 @@ def _answer(table: Table, client: Client, journal: Journal | None, result: Batch
 
 
 def _in_order(
-    rows: Iterator[Record | BadRow], known: Callable[[Record | BadRow], Outcome | None], client: Client
-) -> Iterator[tuple[Record | BadRow, Outcome, bool]]:
+    rows: Iterator[Record | BadRow], known: Callable[[Record | BadRow], RowResult | None], client: Client
+) -> Iterator[tuple[Record | BadRow, RowResult, bool]]:
     """Only rows with no known outcome go to the client. The others wait their turn, a bounded number at a time."""
-    waiting: deque[tuple[Record | BadRow, Outcome | None]] = deque()
+    waiting: deque[tuple[Record | BadRow, RowResult | None]] = deque()
     more = True
 
     def unknown() -> Iterator[Request]:
@@ -141,7 +140,7 @@ def _in_order(
                 return
         more = False
 
-    def take_known() -> Iterator[tuple[Record | BadRow, Outcome, bool]]:
+    def take_known() -> Iterator[tuple[Record | BadRow, RowResult, bool]]:
         while waiting and (outcome := waiting[0][1]) is not None:
             yield waiting.popleft()[0], outcome, False
 
@@ -149,23 +148,13 @@ def _in_order(
         with closing(client.answer(unknown())) as replies:
             for reply in replies:
                 yield from take_known()
-                yield waiting.popleft()[0], reply if isinstance(reply, KevError) else _kept(reply.response), True
+                yield waiting.popleft()[0], reply if isinstance(reply, KevError) else kept_fields(reply.response), True
                 yield from take_known()
         yield from take_known()
 
 
-def _kept(response: dict[str, Any]) -> dict[str, Any]:
-    return {key: response[key] for key in ("answers", "usage", "truncated") if key in response}
-
-
 def _encode(
-    answered: Iterator[Answered],
-    table: Table,
-    format: str,
-    thresholds: Thresholds,
-    *,
-    staged: bool,
-    to_file: bool,
+    answered: Iterator[Answered], table: Table, format: str, thresholds: Thresholds, *, staged: bool, to_file: bool
 ) -> Iterator[bytes]:
     """The output in pieces: a record each, or blocks of a workbook once every row is answered."""
     if format == "jsonl":
@@ -177,7 +166,8 @@ def _encode(
         yield from (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
         return
     encoder = CsvEncoder(format, table.delimiter)
-    yield codecs.BOM_UTF8 * to_file + encoder.encode(layout.header)  # without the mark, Excel does not assume UTF-8
+    mark = codecs.BOM_UTF8 if to_file else b""  # without it, Excel does not assume UTF-8
+    yield mark + encoder.encode(layout.header)
     yield from map(encoder.encode, starmap(layout.cells, answered))
 
 

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kev_mlx.clients.client import Client, Reply
+from kev_mlx.clients.client import Client
 from kev_mlx.clients.local import LocalModel
 from kev_mlx.evaluation.answering import answer_records
-from kev_mlx.evaluation.scored import ScoredQuestion, own_id
-from kev_mlx.kev import Kev
+from kev_mlx.evaluation.scored import ScoredQuestion, score_logits
 from kev_mlx.models.local_calibration import Floats
-from kev_mlx.protocol.request import Request
-from kev_mlx.records.record import Record
-from kev_mlx.result import Doubles, PreparedRequest, Result
+from kev_mlx.records.loops import map_records, with_results
+from kev_mlx.records.record import Record, own_id
+from kev_mlx.result import PreparedRequest
 
 
 class Answers(NamedTuple):
@@ -25,9 +24,17 @@ def collect_answers(client: Client, name: str, records: Sequence[Record], activi
     if not isinstance(client, LocalModel):
         served = answer_records(client, name, records, activity)
         return Answers(served, served, [])
-    served = answer_records(recorder := _Recorder(client.kev), name, records, activity)
-    pairs = zip(served, recorder.logits, strict=True)
-    return Answers(served, [replace(q, logits=z.tolist()).at(q.temperature) for q, z in pairs], recorder.option_rows)
+    prepared = map_records(name, records, lambda record: _with_hidden_rows(client.prepare(record.request)))
+    answers, title = Answers([], [], []), f"{activity} {len(records):,} requests"
+    for record, result in with_results(name, records, client.kev.results(prepared), title):
+        answers.served.extend(score_logits(record, result.logits, client.temperature))
+        answers.uncalibrated.extend(score_logits(record, result.head_logits, client.temperature))
+        answers.option_rows.extend(result.option_rows.values())
+    return answers
+
+
+def _with_hidden_rows(prepared: PreparedRequest) -> PreparedRequest:
+    return replace(prepared, prompt=replace(prepared.prompt, wants_hidden=True))
 
 
 def join_answers(parts: Sequence[Answers]) -> Answers:
@@ -39,19 +46,3 @@ def join_answers(parts: Sequence[Answers]) -> Answers:
         for one in part.uncalibrated:
             joined.uncalibrated.append(one if own_id(one.group) else replace(one, group=f"{one.group}/{number}"))
     return joined
-
-
-class _Recorder(LocalModel):
-    def __init__(self, kev: Kev) -> None:
-        super().__init__(kev)
-        self.logits: list[Doubles] = []
-        self.option_rows: list[Floats] = []
-
-    def prepare(self, request: Request) -> PreparedRequest:
-        prepared = super().prepare(request)
-        return replace(prepared, prompt=replace(prepared.prompt, wants_hidden=True))
-
-    def reply(self, result: Result) -> Reply:
-        self.logits += result.head_logits.values()
-        self.option_rows += result.option_rows.values()
-        return super().reply(result)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from kev_mlx.calibration.temperature import GRID, LogLoss
-from kev_mlx.evaluation.scored import ScoredQuestion
+from kev_mlx.evaluation.scored import ScoredQuestion, group_numbers
 from kev_mlx.models.local_calibration import Floats, LocalCalibration, directions, logistic
 from kev_mlx.result import Doubles
 
@@ -37,7 +37,7 @@ def fit_local(questions: Sequence[ScoredQuestion], option_rows: Sequence[Floats]
     calibration = LocalCalibration(mean, spread, directions(rows, mean, spread), skills, np.zeros(2, np.float32))
 
     # A new question will not find its own record among the neighbours, so none of these may.
-    _, groups = np.unique([f"{q.source}\n{q.group}" for q in questions], return_inverse=True)
+    groups = group_numbers(questions)
     skill = calibration.skill(calibration.weights(rows) * (groups[:, None] != groups))
     log_loss = LogLoss(questions)
 

@@ -17,7 +17,7 @@ from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError, ModelChangedError
 from kev_mlx.evaluation.answering import identify
 from kev_mlx.evaluation.metrics import headline_only
-from kev_mlx.evaluation.saved import Setup, is_run, read_run
+from kev_mlx.evaluation.saved import RunSetup, is_run, read_run
 from kev_mlx.kev import Kev
 from kev_mlx.loading import default_model
 from kev_mlx.records import Data
@@ -57,7 +57,7 @@ def calibrate(
             raise KevError(f"--json must be outside {out}, which will hold the model.")
         asking["model"] = asking.get("model") or default_model()
     datasets = [read_labelled(rows, **reading) for rows in inputs]
-    sources = [dataset.path for dataset in datasets if dataset.path]
+    sources = [file for dataset in datasets for file in dataset.files]
     for dataset in datasets:
         headline_only(dataset)  # refuses a file with none before the model loads
     figures = ResultFile(Path(save), SAVED_CALIBRATION, sources) if save else None
@@ -83,7 +83,7 @@ def calibrate(
 def _calibrate_run(path: Path, save: str | Path | None) -> Calibration:
     """A saved run has no hidden rows, so it gets one temperature."""
     figures, run = ResultFile(Path(save), SAVED_CALIBRATION, [path]) if save else None, read_run(path)
-    questions, about = headline_only(run.rows), run.model_dump(include=set(Setup.model_fields) - {"wordings"})
+    questions, about = headline_only(run.rows), run.model_dump(include=set(RunSetup.model_fields) - {"wordings"})
     about["records_set_aside"] = len({question.line for question in run.rows if not question.headline})
     return _record(choose_calibration(Answers(questions, questions, [])), about, figures)
 

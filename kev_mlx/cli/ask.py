@@ -88,12 +88,12 @@ def _errors_apart_from_no() -> Iterator[None]:
 
 def _request(source: str | None, state: str | None, encoding: str | None, questions: dict[str, Any]) -> "Request":
     from kev_mlx.protocol.request import Request
-    from kev_mlx.records.files import Source, decode_json
+    from kev_mlx.records.files import InputFile, decode_json
 
     if (source is None) == (state is None):
         raise KevError("Give either a file (- for standard input) or --state. See kev-mlx ask --help.")
     # Without the final newline that editors and `echo` add: the model would read it as part of the state.
-    text = state or "" if source is None else Source(source, encoding).text().removesuffix("\n")
+    text = state or "" if source is None else InputFile(source, encoding).text().removesuffix("\n")
     if questions:
         return Request.parse({"state": text, "questions": questions})
     if source is None:

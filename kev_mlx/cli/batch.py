@@ -47,7 +47,7 @@ def batch(
         if out and out.exists():
             say("Stopped, and the answers so far are kept. The same command resumes.")
         raise
-    kept = f", {result.resumed:,} of them in an earlier run" * bool(result.resumed)
+    kept = f", {result.resumed:,} of them in an earlier run" if result.resumed else ""
     say(f"Answered {result.answered:,} of {result.rows:,} rows{kept}, in {result.seconds:.1f} s.")
     if result.failed:
         say(f"Failed: {result.failed:,}. Each has its cause under `error`.")

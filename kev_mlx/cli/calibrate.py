@@ -52,5 +52,6 @@ def calibrate(
         ending = " or save a copy of the model with --out." if "dtype" in settings and "url" not in asking else "."
         print_text(f"To use it, set KEV_TEMPERATURE={fit.temperature:.4f}{ending}")
     measured = [f"--orders {settings['orders']}"] if (settings.get("orders") or 1) > 1 else []
-    if measured := measured + ["KEV_DATE_FACTS=1"] * bool(settings.get("date_facts")):
+    measured += ["KEV_DATE_FACTS=1"] if settings.get("date_facts") else []
+    if measured:
         print_text(f"It was measured with {' and '.join(measured)}, so use the model in the same way.")

@@ -60,11 +60,9 @@ def compare(
     from kev_mlx.reports.comparison import print_comparison
 
     out = ResultFile(json, COMPARISON, [*files, *(questions or [])]) if json else None
-    data: Data | None = None
-    if rows_file := next(
-        (path for path in files if not is_run(path) and (path.exists() or path.suffix != ".json")), None
-    ):
-        data = files.pop(files.index(rows_file))
+    # The rows are in the first file that is not a saved run. A missing .json is taken for one, for its error's sake.
+    not_runs = [path for path in files if not is_run(path) and (path.exists() or path.suffix != ".json")]
+    data: Data | None = files.pop(files.index(not_runs[0])) if not_runs else None
     recorded: Sides = [{"answers": path} for path in files]
     servers: Sides = [{"url": address, "concurrency": concurrency} for address in url or []]
     models: Sides = [{"model": name} for name in model or []]
@@ -73,7 +71,8 @@ def compare(
         data = dataset = read_records(data, **reading | {"questions": questions[0] if questions else None})
         if any(record.response is not None for record in dataset):
             recorded.insert(0, {"answers": LOGGED})
-    if data is not None and not models and len(recorded + servers) == (0 if two_wordings and not recorded else 1):
+    lacks_a_side = len(recorded + servers) == (0 if two_wordings and not recorded else 1)
+    if data is not None and not models and lacks_a_side:
         models = [{}]  # the default model
 
     if api_key and len(api_key) != len(servers):

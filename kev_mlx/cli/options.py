@@ -69,7 +69,6 @@ def _connecting(
 
 # Groups of options, each listed by the signatures above. A command gets a group as one dict of the library's keywords.
 Reading = Annotated[ReadOptions, _reading]
-Loading = Annotated[ClientOptions, _loading]
 Asking = Annotated[ClientOptions, _loading, _connecting]
 
 

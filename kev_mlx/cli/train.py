@@ -104,6 +104,6 @@ def train(
     )
     copied_base = base if init_from and base and Path(base).is_dir() else None
     serve = ["kev-mlx", "serve", "--model", str(out), *(["--base", copied_base] if copied_base else [])]
-    serve[:0] = ["KEV_DATE_FACTS=1"] if Settings.from_environment().date_facts else []
+    variable = "KEV_DATE_FACTS=1 " if Settings.from_environment().date_facts else ""
     print_training(report)
-    print(f"Saved. To use it: {shlex.join(serve)}")
+    print(f"Saved. To use it: {variable}{shlex.join(serve)}")

@@ -43,7 +43,7 @@ def translate(arguments: list[str]) -> list[str]:
             ours.append(word)
             continue
         flag, equals, value = word.partition("=")
-        name, rest = flag[2:].replace("-", "_"), [value] * bool(equals) + rest
+        name, rest = flag[2:].replace("-", "_"), [value, *rest] if equals else rest
         if name == "checkpointing" and rest[:1] in (["0"], ["1"]):
             ours.append("--checkpointing" if rest.pop(0) == "1" else "--no-checkpointing")
         elif name == "device" and rest:

@@ -46,15 +46,16 @@ class LocalModel(Client):
     def answer(self, requests: Iterable[Request | PreparedRequest]) -> Generator[Reply | KevError]:
         with closing(self.kev.results(requests)) as results:
             for result in results:
-                yield result if isinstance(result, KevError) else self.reply(result)
+                yield result if isinstance(result, KevError) else _reply(result)
 
-    def reply(self, result: Result) -> Reply:
-        """Not the whole response: counting its output tokens would cost more than reading and writing the row."""
-        response: dict[str, Any] = {
-            "answers": {name: answer.model_dump() for name, answer in result.answers().items()},
-            "usage": {"input_tokens": result.prepared.prompt.tokens},
-        }
-        return Reply(response | {"truncated": True} if result.truncated else response, result.logits)
+
+def _reply(result: Result) -> Reply:
+    """Not the whole response: counting its output tokens would cost more than reading and writing the row."""
+    response: dict[str, Any] = {
+        "answers": {name: answer.model_dump() for name, answer in result.answers().items()},
+        "usage": {"input_tokens": result.prepared.prompt.tokens},
+    }
+    return Reply(response | {"truncated": True} if result.truncated else response, result.logits)
 
 
 def seen_rows(kev: Kev) -> SeenRows:

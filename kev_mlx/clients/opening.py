@@ -17,13 +17,13 @@ def open_client(**options: Unpack[ClientOptions]) -> Iterator[Client]:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     remote = {name: given.pop(name) for name in ("url", "api_key", "url_model", "concurrency") if name in given}
     if "url" in remote:
-        from kev_mlx.clients.remote import Server
+        from kev_mlx.clients.remote import RemoteModel
 
         if given:
             advice = "--url-model names a server's model" if "model" in given else "a server has its own settings"
             raise KevError(f"--{next(iter(given))} is for a local model and cannot go with --url: {advice}.")
         key, name = remote.get("api_key", os.environ.get(KEY_VARIABLE)), remote.get("url_model")
-        with closing(Server(remote["url"], key=key, model=name, concurrency=remote.get("concurrency"))) as server:
+        with closing(RemoteModel(remote["url"], key=key, model=name, concurrency=remote.get("concurrency"))) as server:
             yield server
         return
     from kev_mlx.clients.local import LocalModel

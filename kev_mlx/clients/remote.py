@@ -22,7 +22,7 @@ IDENTIFYING = ("run", "description", "release_date", "dtype", "bits", "temperatu
 TRIVIAL = Request.parse({"state": "Hello.", "questions": {"greeting": {"type": "noul", "instructions": "A greeting?"}}})
 
 
-class Server(Client):
+class RemoteModel(Client):
     def __init__(
         self, url: str, *, key: str | None = None, model: str | None = None, concurrency: int | None = None
     ) -> None:
@@ -124,7 +124,7 @@ class Server(Client):
         if status in REFUSED or (status == 500 and (await self._send("POST", ROUTE, self._body(TRIVIAL))).is_success):
             return KevError(f"The server answered {status}: {excerpt(response.text, 300)}")
         if not response.is_success:
-            advice = f" Give its key in {KEY_VARIABLE} or with --api-key." * (status in (401, 403))
+            advice = f" Give its key in {KEY_VARIABLE} or with --api-key." if status in (401, 403) else ""
             raise KevError(f"{self._url} answered {status}: {excerpt(response.text, 300)}{advice}")
         fingerprint = response.headers.get("x-kev-fingerprint")
         if fingerprint and self._seen.setdefault(self._model_for(request), fingerprint) != fingerprint:

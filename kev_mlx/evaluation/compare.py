@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from kev_mlx.clients import Options, split_options
+from kev_mlx.clients.client import Reply
 from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.answering import answer_records, identify, score_responses
+from kev_mlx.evaluation.answering import answer_records, identify, score_reply
 from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides, only_new
 from kev_mlx.evaluation.pairing import paired
 from kev_mlx.evaluation.saved import read_run
@@ -18,6 +19,7 @@ from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import Dataset, read_labelled, read_records
 from kev_mlx.records.files import excerpt
+from kev_mlx.records.loops import map_records
 from kev_mlx.records.seen import parse_digests
 
 if TYPE_CHECKING:
@@ -107,12 +109,12 @@ def _saved_side(answers: Evaluation | str | Path) -> AnsweredSide:
 
 
 def _recorded_side(answers: str | Path, dataset: Dataset) -> AnsweredSide:
-    if answers == LOGGED:
-        name, responses = f"the responses in {dataset.name}", [record.response for record in dataset]
-    else:
-        name, responses = str(answers), read_answers(Path(answers), dataset)
-    scored = score_responses(dataset.name, dataset, responses)
-    models = sorted({str(response["model"]) for response in responses if response.get("model")})
+    name = f"the responses in {dataset.name}"
+    if answers != LOGGED:
+        name, dataset = str(answers), read_answers(Path(answers), dataset)
+    by_record = map_records(dataset.name, dataset, lambda record: score_reply(record, Reply(record.response)))
+    scored = [one for questions in by_record for one in questions]
+    models = sorted({str(record.response["model"]) for record in dataset if record.response.get("model")})
     return AnsweredSide(f"{name} ({excerpt(', '.join(models), 200)})" if models else name, scored)
 
 

@@ -44,13 +44,12 @@ def evaluate(
     sources = [Path(file) for file in (data, options.get("questions")) if isinstance(file, str | Path)]
     sources += data.sources if isinstance(data, Evaluation) else ()
     out = ResultFile(Path(save), SAVED_RUN, sources) if save else None
-    lock = dataset = None
+    lock = None
     if isinstance(data, Evaluation) or is_run(data):
         if extra := [name for name, value in {**options, "locked": locked}.items() if value]:
             raise KevError(f"A saved run is not answered again. Leave out: {', '.join(extra)}.")
-        run, dataset = (
-            (data.run.model_copy(), data.dataset) if isinstance(data, Evaluation) else (read_run(sources[0]), None)
-        )
+        run = data.run.model_copy() if isinstance(data, Evaluation) else read_run(sources[0])
+        dataset = data.dataset if isinstance(data, Evaluation) else None
     else:
         reading, asking = split_options(options)
         given = read_labelled(data, **reading)

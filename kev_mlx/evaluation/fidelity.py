@@ -4,7 +4,7 @@ Both models go through the ordinary forward pass with one layer in memory at a t
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from kev_convert import Check, Checkpoint, Converted, Weights
 from kev_convert.geometry import EMBEDDING
-from kev_kernels.tree import Indices, Segment, Tree
+from kev_kernels.tree import Indices, Tree
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
 from kev_mlx.models import Backbone, PointerHead
 from kev_mlx.models.backbone import LayerRunner
 from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
+from kev_mlx.models.prompts import option_counts, prompt_tree
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
@@ -36,7 +37,9 @@ def measure(
 ) -> Check:
     """Compare a model with what it was converted from. `on_layer` is called after each layer of each model."""
     reference = _reference_type(converted, source)
-    tree = _tree(Encoder(converted.tokenizer()), shipped_requests())
+    encoder, requests = Encoder(converted.tokenizer()), map(Request.parse, shipped_requests())
+    prompts = [encoder.encode(request.state, render_questions(request.questions)) for request in requests]
+    tree, counts = prompt_tree(prompts), option_counts(prompts)
 
     def run_and_drop(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, None]:
         hidden, _ = layer(hidden, step)
@@ -48,13 +51,13 @@ def measure(
 
     def result(dtype: mx.Dtype) -> list[Doubles]:
         backbone = Backbone.from_converted(converted)  # lazy: a layer is read when it first runs
-        return _probabilities(converted, tree, backbone(tree, dtype, run_layer=run_and_drop).readouts)
+        return _probabilities(converted, counts, backbone(tree, dtype, run_layer=run_and_drop).readouts)
 
     def both() -> tuple[list[Doubles], list[Doubles]]:
         actual = result(getattr(mx, converted.manifest.dtype))
         if not np.isfinite(np.concatenate(actual)).all():  # as the engine does when fp16 overflows
             actual = result(mx.float32)
-        return _probabilities(converted, tree, _reference_readouts(source, tree, run_and_drop)), actual
+        return _probabilities(converted, counts, _reference_readouts(source, tree, run_and_drop)), actual
 
     expected, actual = on_mlx_thread(both)
     converted.require_unchanged()
@@ -86,17 +89,7 @@ def _reference_type(converted: Converted, source: Checkpoint | Converted) -> str
     return source.manifest.provenance.rounded_to or source.manifest.dtype
 
 
-def _tree(encoder: Encoder, requests: Sequence[Mapping[str, Any]]) -> Tree:
-    segments = []
-    for request in map(Request.parse, requests):
-        prompt = encoder.encode(request.state, render_questions(request.questions))
-        trunk = Segment(prompt.state)
-        segments += [trunk, *(Segment(tokens, trunk, readouts) for tokens, readouts in prompt.branches)]
-    return Tree(segments)
-
-
-def _probabilities(converted: Converted, tree: Tree, readouts: mx.array) -> list[Doubles]:
-    counts = [len(segment.readouts) - 1 for segment in tree.segments if segment.readouts]
+def _probabilities(converted: Converted, counts: list[int], readouts: mx.array) -> list[Doubles]:
     logits = np.array(PointerHead.from_weights(converted.head())(readouts, counts), np.float64)
     with np.errstate(invalid="ignore"):
         return [softmax(part / converted.manifest.temperature) for part in np.split(logits, np.cumsum(counts[:-1]))]

@@ -19,7 +19,7 @@ SAVED_RUN = ResultKind.json("a saved run", "model", "acc", "rows")
 DEFAULT_ERROR_BUDGET = 0.05
 
 
-class Setup(BaseModel):
+class RunSetup(BaseModel):
     """Who answered, and what was asked."""
 
     model: str
@@ -32,7 +32,7 @@ class Setup(BaseModel):
     wordings: dict[str, RenderedQuestion] = {}  # of the questions that all rows ask alike
 
 
-class Run(Setup):
+class Run(RunSetup):
     records: int
     unlabelled: dict[str, int] = {}  # rows without a label, by question
     skipped: int = 0  # rows with no text, or with a label that is no option
@@ -50,7 +50,7 @@ class SavedThreshold(BaseModel):
     threshold: float | None = Field(validation_alias=AliasPath("recommendation", "threshold"))
 
 
-class Thresholds(Setup):
+class SavedThresholds(RunSetup):
     """A saved run's thresholds. They hold only for its model, its columns and its wordings."""
 
     by_question: dict[str, SavedThreshold] = {}
@@ -90,8 +90,8 @@ def read_run(path: Path) -> Run:
     return run
 
 
-def read_thresholds(path: Path) -> Thresholds:
-    if (thresholds := _read(path, Thresholds)).fingerprint is None:
+def read_thresholds(path: Path) -> SavedThresholds:
+    if (thresholds := _read(path, SavedThresholds)).fingerprint is None:
         raise KevError(f"{path} does not say which model and questions it is of. Run `kev-mlx eval` on the data again.")
     return thresholds
 
@@ -106,10 +106,8 @@ def _read(path: Path, kind: type[Saved]) -> Saved:
 
 
 def _is_whole(one: ScoredQuestion) -> bool:
-    options = len(one.keys)
-    return one.label in range(options) and sum(0 <= p <= 1 for p in one.probabilities) == options == len(
-        one.probabilities
-    )
+    in_range = one.label in range(len(one.keys)) and all(0 <= p <= 1 for p in one.probabilities)
+    return in_range and len(one.probabilities) == len(one.keys)
 
 
 def _not_a_run(path: Path) -> KevError:

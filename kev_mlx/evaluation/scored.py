@@ -110,11 +110,6 @@ def score_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: f
     return [replace(one, logits=raw[one.question].tolist()) for one in scored]
 
 
-def own_id(name: str) -> str:
-    """Nothing, if the row had no id and was given its position."""
-    return "" if name.startswith("custom/") else name
-
-
 def indices_by(scored: Iterable[ScoredQuestion], key: Callable[[ScoredQuestion], str]) -> dict[str, list[int]]:
     found = defaultdict(list)
     for index, one in enumerate(scored):
@@ -128,6 +123,11 @@ def clusters_by_source(scored: Sequence[ScoredQuestion]) -> list[list[list[int]]
     for index in sorted(range(len(scored)), key=lambda index: (scored[index].id, scored[index].question)):
         sources[scored[index].source][scored[index].group].append(index)
     return [list(sources[source].values()) for source in sorted(sources)]
+
+
+def group_numbers(scored: Sequence[ScoredQuestion]) -> NDArray[np.intp]:
+    """Each question's group, numbered from 0."""
+    return np.unique([repr((one.source, one.group)) for one in scored], return_inverse=True)[1]
 
 
 def folds(scored: Sequence[ScoredQuestion]) -> NDArray[np.intp]:

@@ -54,9 +54,8 @@ class Evaluation:
     @property
     def errors(self) -> list[ScoredQuestion]:
         """The wrong answers, surest first."""
-        return sorted(
-            (one for one in self.run.rows if one.headline and not one.correct), key=lambda one: -one.confidence
-        )
+        wrong = (one for one in self.run.rows if one.headline and not one.correct)
+        return sorted(wrong, key=lambda one: -one.confidence)
 
     def to_json(self) -> bytes:
         """The saved run."""

@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from kev_mlx.evaluation.metrics import cuts
-from kev_mlx.evaluation.scored import ScoredQuestion, own_id
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.protocol.response import DECIMALS, round_probabilities
+from kev_mlx.records.record import own_id
 from kev_mlx.result import Doubles
 
 STARTING_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of answers automated, surest first
@@ -95,12 +96,6 @@ class CoverageCurve(NamedTuple):
         return passed[-1] + int(passing.sum()) - 1
 
 
-def choose_threshold(confidence: Doubles, correct: Doubles, budget: float) -> float | None:
-    """For independent answers. Those with `round(confidence, 4) >= threshold` keep within the budget."""
-    curve = CoverageCurve.of(confidence, correct)
-    return None if (index := curve.lowest_certified(budget)) is None else float(curve.thresholds[index])
-
-
 def coverage_curve(scored: Sequence[ScoredQuestion]) -> CoverageCurve:
     """Over the probabilities as responses round them, since those are what a threshold is applied to."""
     sent = np.array([max(round_probabilities(one.keys, one.probabilities).values()) for one in scored])
@@ -155,9 +150,9 @@ def _labels_needed(curve: CoverageCurve, index: int, budget: float) -> LabelsNee
     def enough(more: int) -> bool:
         return bool(error_bound(point.error_rate, curve.independent[index] * (1 + more / labels)) <= budget)
 
-    return (
-        LabelsNeeded(bisect_left(range(MAX_LABELS), True, key=enough), point.coverage) if enough(MAX_LABELS) else None
-    )
+    if not enough(MAX_LABELS):
+        return None
+    return LabelsNeeded(bisect_left(range(MAX_LABELS), True, key=enough), point.coverage)
 
 
 def _groups(scored: Sequence[ScoredQuestion]) -> list[tuple[str, str]]:

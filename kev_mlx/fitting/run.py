@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -62,14 +61,13 @@ def fit(
     if save and Path(save).resolve().is_relative_to(out.resolve()):
         raise KevError(f"--json must be outside {out}, which will hold the fit.")
     dataset = read_records(data, **reading)
-    sources = [dataset.path] if dataset.path else []
+    sources = dataset.files
     summary_file = ResultFile(Path(save), SAVED_SUMMARY, sources) if save else None
     can_use_logs = fast and not escalate and not any(record.labels for record in dataset)
     if answers:
         if not can_use_logs:
             raise KevError("--answers teaches a shortcut: it needs --fast, and cannot go with labels or --escalate.")
-        responses = zip(dataset, read_answers(Path(answers), dataset), strict=True)
-        dataset = replace(dataset, records=[replace(record, response=response) for record, response in responses])
+        dataset = read_answers(Path(answers), dataset)
     logged = can_use_logs and all(record.response for record in dataset)
     questions = repeated_questions(dataset, labelled_only=not (fast or escalate))
 

@@ -2,27 +2,28 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kev_convert.digests import sha256
 from kev_mlx.errors import KevError
 from kev_mlx.records.dataset import Dataset
-from kev_mlx.records.files import Source, at_line, read_object, refuse_lines
-from kev_mlx.records.record import digest, own_id
-from kev_mlx.records.rows import Objects
+from kev_mlx.records.files import InputFile, at_line, read_object, refuse_lines
+from kev_mlx.records.record import digest, read_id
+from kev_mlx.records.rows import ObjectRows
 
 
 def job_file(out: Path) -> Path:
     return out.with_name(f"{out.name}.job")
 
 
-def read_answers(path: Path, dataset: Dataset) -> list[Any]:
-    """A response for each record, from JSONL. They are paired by content or by id, and never by position."""
+def read_answers(path: Path, dataset: Dataset) -> Dataset:
+    """The records with their responses in a JSONL file, paired by content or by id, and never by position."""
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         raise KevError(f"{path} holds only the top answers. Have batch write .jsonl, which holds every probability.")
     lines: list[Mapping[str, Any]] = []
-    for line, values in Objects.from_lines(Source(path)).rows():
+    for line, values in ObjectRows.from_lines(InputFile(path)).rows():
         if isinstance(values, KevError):
             raise KevError(at_line(path, line, values))
         lines.append(values)
@@ -32,18 +33,14 @@ def read_answers(path: Path, dataset: Dataset) -> list[Any]:
     elif _was_written_for(path, dataset):
         found, wanted = {line.get("line"): line for line in lines}, [record.line for record in dataset]
     else:
-        ids = Counter(str(own_id(line)) for line in lines)
-        if (
-            job_file(path).exists()
-            or "None" in ids
-            or len(ids) < len(lines)
-            or len({r.id for r in dataset}) < len(dataset)
-        ):
+        ids = Counter(str(read_id(line)) for line in lines)
+        unique = "None" not in ids and len(ids) == len(lines) and len({r.id for r in dataset}) == len(dataset)
+        if job_file(path).exists() or not unique:
             raise KevError(
                 f"Nothing shows which request of {dataset.name} each response in {path} answers. Run batch on this "
                 "file, give every request and its response an `id` of their own, or log each beside its request."
             )
-        found, wanted = {str(own_id(line)): line for line in lines}, [record.id for record in dataset]
+        found, wanted = {str(read_id(line)): line for line in lines}, [record.id for record in dataset]
     errors = [
         (record.line, KevError(f"{path} has no answer to this state and these questions"))
         for record, key in zip(dataset, wanted, strict=True)
@@ -51,10 +48,12 @@ def read_answers(path: Path, dataset: Dataset) -> list[Any]:
     ]
     if errors:
         refuse_lines(dataset.name, errors)
-    return [found[key].get("response", found[key]) for key in wanted]
+    responses = (found[key].get("response", found[key]) for key in wanted)
+    records = [replace(record, response=response) for record, response in zip(dataset, responses, strict=True)]
+    return replace(dataset, records=records)
 
 
 def _was_written_for(path: Path, dataset: Dataset) -> bool:
     """Outputs of format 1 have no digests, but their job names the very file of requests."""
     job = read_object(job_file(path)) if job_file(path).exists() else {}
-    return bool(dataset.path and job.get("input") == sha256(dataset.path) and job.get("questions") == digest({}))
+    return job.get("input") in map(sha256, dataset.files) and job.get("questions") == digest({})

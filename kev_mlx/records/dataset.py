@@ -18,7 +18,7 @@ from kev_mlx.records.table import BadRow, EmptyRowError, LabelUse, Table
 @dataclass(frozen=True)
 class Dataset(Sequence[Record]):
     name: str  # for messages
-    path: Path | None  # None for rows in memory
+    files: list[Path]  # that were read: one, or none for rows in memory
     records: list[Record] = field(repr=False)
     columns: list[str]  # those of the state; none where rows are whole requests
     delimiter: str | None  # of a CSV file
@@ -80,7 +80,7 @@ def _read(data: Data, use: LabelUse, options: ReadOptions) -> Dataset:
         raise KevError(f"{table.name} has no rows to use.")
     unlabelled = Counter(name for record in records for name in record.questions if name not in record.labels)
     columns = table.state_columns if table.flat else []
-    return Dataset(table.name, table.path, records, columns, table.delimiter, len(unknown), empty, dict(unlabelled))
+    return Dataset(table.name, table.files, records, columns, table.delimiter, len(unknown), empty, dict(unlabelled))
 
 
 def _once_each(rows: list[BadRow]) -> list[tuple[int, KevError]]:

@@ -19,7 +19,7 @@ STDIN = "-"
 UNDECODED = re.compile("[\0\udc80-\udcff]")  # NUL is how UTF-16 looks when it is read as UTF-8
 
 
-class Source:
+class InputFile:
     """A file or standard input, which can be read more than once."""
 
     def __init__(self, path: str | Path, encoding: str | None = None) -> None:
@@ -64,7 +64,7 @@ class Source:
 
 
 def read_object(path: str | Path) -> dict[str, Any]:
-    if not isinstance(value := Source(path).json(), dict):
+    if not isinstance(value := InputFile(path).json(), dict):
         raise KevError(f"{path} must hold one JSON object, {{...}}.")
     return value
 
@@ -119,7 +119,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def loosely(name: str) -> str:
+def normalized(name: str) -> str:
     """A name without the differences that people do not mean: case, outer spaces, the forms of accents and digits."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import RenderedQuestion
-from kev_mlx.records.files import excerpt, loosely
+from kev_mlx.records.files import excerpt, normalized
 
 NOUL_WORDS = {"no": "false", "n": "false", "0": "false", "yes": "true", "y": "true", "1": "true"}
 NUMBER = re.compile(r"\d{1,9}(?:\.\d+|,0{1,2})?(?:e[+-]?\d{1,2})?")  # pandas writes 1 as 1.0 in a column with blanks
@@ -26,9 +26,9 @@ class UnknownLabelError(KevError):
 
 
 def is_blank(value: Any) -> bool:
-    return (
-        not value.strip() if isinstance(value, str) else value is None or (isinstance(value, float) and value != value)
-    )
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def option_index(where: str, question: RenderedQuestion, value: Any, *, in_column: bool = False) -> int:
@@ -71,5 +71,5 @@ def soft_target(where: str, question: RenderedQuestion, given: Any) -> list[floa
 
 
 def _spelling(text: str) -> str:
-    word = loosely(text)
+    word = normalized(text)
     return str(float(word.replace(",", "."))).removesuffix(".0") if NUMBER.fullmatch(word) else word

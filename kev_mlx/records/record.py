@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kev_mlx.errors import KevError
-from kev_mlx.protocol.render import RenderedQuestion, render, render_questions
+from kev_mlx.protocol.render import RenderedQuestion, render
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.files import printable
 from kev_mlx.records.labels import Label, is_blank, option_index, soft_target
@@ -33,24 +33,12 @@ class Record:
         return is_headline(self.source, self.variant)
 
     @property
-    def has_own_id(self) -> bool:
-        return not self.id.startswith("custom/")
-
-    @property
     def state_text(self) -> str:
         return render(self.request.state, ("state",))
 
     @property
     def state_digest(self) -> str:
         return digest(self.state_text)
-
-
-def parse_record(data: Mapping[str, Any], index: int, line: int, *, labelled: bool = True) -> Record:
-    """From a whole request. If `labelled`, every question needs a `label`, though it may be null."""
-    request = Request.parse(data)
-    questions = render_questions(request.questions)
-    labels = request_labels(data, questions, required=True) if labelled else {}
-    return new_record(data, index, line, request, questions, labels, own_id(data))
 
 
 def new_record(
@@ -101,10 +89,15 @@ def request_labels(
     return labels
 
 
-def own_id(data: Mapping[str, Any]) -> str | int | None:
+def read_id(data: Mapping[str, Any]) -> str | int | None:
     meta = data.get("_meta")
     names = (data.get("id"), meta.get("id") if isinstance(meta, dict) else None)
     return next((name for name in names if isinstance(name, str | int)), None)
+
+
+def own_id(name: str) -> str:
+    """A record's id or group, or nothing if the row had none and was given its position."""
+    return "" if name.startswith("custom/") else name
 
 
 def is_headline(source: str, variant: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kev_mlx.errors import KevError
-from kev_mlx.records.files import Source, decode_json
+from kev_mlx.records.files import InputFile, decode_json
 
 MOST_KEYS = 2000
 
@@ -15,20 +15,20 @@ class Row(NamedTuple):
     values: Mapping[str, Any] | KevError
 
 
-class Objects:
+class ObjectRows:
     """The objects of JSONL, of a JSON array, or in memory."""
 
     def __init__(self, rows: Callable[[], Iterator[Row]]) -> None:
         self.rows = rows
 
     @classmethod
-    def of(cls, items: Iterable[Any]) -> "Objects":
+    def of(cls, items: Iterable[Any]) -> "ObjectRows":
         """Of dicts, pydantic models or a pandas DataFrame."""
         held = list(items.to_dict("records") if hasattr(items, "columns") else items)  # type: ignore[attr-defined]
         return cls([Row(number, _object(_with_text_keys(item))) for number, item in enumerate(held, 1)].__iter__)
 
     @classmethod
-    def from_lines(cls, source: Source) -> "Objects":
+    def from_lines(cls, source: InputFile) -> "ObjectRows":
         return cls(lambda: (_decoded(number, text) for number, text in enumerate(source.lines(), 1) if text.strip()))
 
     def keys(self) -> Collection[str]:

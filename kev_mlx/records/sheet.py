@@ -1,6 +1,7 @@
 """CSV files and workbooks as people save them: finding the delimiter and the header."""
 
 import csv
+import math
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,7 +11,7 @@ from statistics import mode
 from typing import Any, NamedTuple
 
 from kev_mlx.errors import KevError
-from kev_mlx.records.files import Source, excerpt, loosely
+from kev_mlx.records.files import InputFile, excerpt, normalized
 from kev_mlx.records.rows import Row, cell_value
 
 DELIMITERS = ",;\t|"
@@ -21,27 +22,27 @@ COLUMN_NAME = re.compile(r"[^\W\d]\w{0,30}(?:[ ./-]\w{1,20}){0,2}")
 USUAL_TEXT_COLUMNS = {"text", "body", "message", "comment", "description", "subject", "ticket", "review", "content"}
 
 
-class Cells(NamedTuple):
+class SheetRow(NamedTuple):
     line: int  # where the row starts
     values: list[str]  # without the empty ones at the end
     error: KevError | None = None
 
 
 @dataclass(frozen=True)
-class Names:
-    """Column names that mark the header, spelt loosely."""
+class KnownColumns:
+    """Column names that mark the header, normalized."""
 
     given: Collection[str]  # by the user, so they are there
     likely: Collection[str]  # `id` and the questions' ids
 
-    def count(self, row: Cells) -> int:
-        return len({*self.given, *self.likely}.intersection(map(loosely, row.values)))
+    def count(self, row: SheetRow) -> int:
+        return len({*self.given, *self.likely}.intersection(map(normalized, row.values)))
 
 
 @dataclass(frozen=True)
 class Sheet:
-    cells: Callable[[], Iterator[Cells]]
-    header: Cells
+    cells: Callable[[], Iterator[SheetRow]]
+    header: SheetRow
     titled: bool  # there is text above the header
     delimiter: str | None  # None in a workbook
 
@@ -68,7 +69,7 @@ class Sheet:
             yield Row(line, error or dict(zip_longest(names, values, fillvalue="")))
 
 
-def open_csv(source: Source, names: Names) -> Sheet:
+def open_csv(source: InputFile, names: KnownColumns) -> Sheet:
     csv.field_size_limit(MOST_CELL_CHARACTERS)
     lines = list(islice(source.lines(), SAMPLE_LINES))
     marks = "\t" if source.suffix == ".tsv" else DELIMITERS
@@ -78,7 +79,7 @@ def open_csv(source: Source, names: Names) -> Sheet:
     return Sheet(lambda: _split(source.lines(), delimiter), header, header is not rows[0], delimiter)
 
 
-def open_workbook(source: Source, tab: str | None, names: Names) -> Sheet:
+def open_workbook(source: InputFile, tab: str | None, names: KnownColumns) -> Sheet:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     try:
@@ -87,7 +88,7 @@ def open_workbook(source: Source, tab: str | None, names: Names) -> Sheet:
             if tab is None:
                 chosen = [about.name for about in tabs if about.visible == SheetVisibleEnum.Visible]
             else:
-                chosen = [about.name for about in tabs if loosely(about.name) == loosely(tab)]
+                chosen = [about.name for about in tabs if normalized(about.name) == normalized(tab)]
             sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in chosen)
             filled = [sheet for sheet in sheets if sheet.height]
     except CalamineError as error:
@@ -103,16 +104,16 @@ def open_workbook(source: Source, tab: str | None, names: Names) -> Sheet:
     header = _find_header(source.name, rows[:SAMPLE_LINES], names)
     # No delimiter can be misread here, so a note beside the table is one more column.
     unnamed = max(len(row.values) for row in rows if row.line >= header.line) - len(header.values)
-    return Sheet(rows.__iter__, Cells(header.line, header.values + [""] * unnamed), header is not rows[0], None)
+    return Sheet(rows.__iter__, SheetRow(header.line, header.values + [""] * unnamed), header is not rows[0], None)
 
 
-def _cells(sheet: Any, most: int | None = None) -> list[Cells]:
+def _cells(sheet: Any, most: int | None = None) -> list[SheetRow]:
     """The rows of a workbook's sheet that are not blank, from its first filled column on."""
     texts = (_trimmed([cell_value(value) for value in row]) for row in sheet.to_python(nrows=most))
-    return [Cells(line, values) for line, values in enumerate(texts, sheet.start[0] + 1) if values]
+    return [SheetRow(line, values) for line, values in enumerate(texts, sheet.start[0] + 1) if values]
 
 
-def _split(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+def _split(lines: Iterable[str], delimiter: str) -> Iterator[SheetRow]:
     """The rows that are not blank. One with a broken quote costs its first line only, not all up to the next quote."""
     unread, again, taken = enumerate(lines, 1), deque[tuple[int, str]](), list[tuple[int, str]]()
 
@@ -125,12 +126,12 @@ def _split(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
         try:
             for values in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
                 if _trimmed(values):
-                    yield Cells(taken[0][0], values)
+                    yield SheetRow(taken[0][0], values)
                 taken.clear()
             return
         except csv.Error as error:
             cause = f'A quote is not closed, or one inside a quoted cell is not written as "" ({error})'
-            yield Cells(taken[0][0], [], KevError(cause))
+            yield SheetRow(taken[0][0], [], KevError(cause))
             again.extendleft(reversed(taken[1:]))
             taken.clear()
 
@@ -141,7 +142,7 @@ def _trimmed(values: list[str]) -> list[str]:
     return values
 
 
-def _plausibility(rows: list[Cells], names: Names) -> tuple[int, ...]:
+def _plausibility(rows: list[SheetRow], names: KnownColumns) -> tuple[int, ...]:
     """How well a delimiter reads the file: it sets the names apart, and gives many rows one width, a large one."""
     named = max(((names.count(row), len(row.values)) for row in rows[:MOST_TITLE_ROWS]), default=(0, 0))
     widths = Counter(len(row.values) for row in rows if len(row.values) > 1)
@@ -150,16 +151,17 @@ def _plausibility(rows: list[Cells], names: Names) -> tuple[int, ...]:
     return (*(named if named[0] else (0, 0)), *((count, width) if 2 * count > len(rows) else (0, 0)))
 
 
-def _find_header(name: str, rows: list[Cells], names: Names) -> Cells:
+def _find_header(name: str, rows: list[SheetRow], names: KnownColumns) -> SheetRow:
     """The row near the top with the most known names, or else the first that is as wide as the table."""
     if not rows:
         raise KevError(f"{name} has no header row.")
     width = mode(len(row.values) for row in rows[1:] or rows)
     wide = next(row for row in rows if len(row.values) >= width)
     if one_column := all(len(row.values) == 1 for row in rows):
-        names = Names(names.given, ())  # a text may well equal a question's id
+        names = KnownColumns(names.given, ())  # a text may well equal a question's id
     # Below the first full row, one cell that equals a column's name is data.
-    named = [row for row in rows[:MOST_TITLE_ROWS] if names.count(row) > (row.line > wide.line and width > 1)]
+    last_line = wide.line if width > 1 else math.inf
+    named = [row for row in rows[:MOST_TITLE_ROWS] if names.count(row) >= (1 if row.line <= last_line else 2)]
     header = max(named, key=lambda row: (names.count(row), min(len(row.values), width)), default=wide)
     if not (named or names.given or (_heads_one_column(rows) if one_column else _heads_table(header, rows))):
         raise KevError(
@@ -169,25 +171,25 @@ def _find_header(name: str, rows: list[Cells], names: Names) -> Cells:
     return header
 
 
-def _heads_table(header: Cells, rows: list[Cells]) -> bool:
+def _heads_table(header: SheetRow, rows: list[SheetRow]) -> bool:
     """A title has one cell, and a header has names."""
     if not (above := [row for row in rows if row.line < header.line]):
         # A row of data starts with a number, or has a cell, such as a label, that comes again in its column.
         below = (row.values for row in rows[1:] if row.values != header.values)
         repeats = any(name and name == cell for row in below for name, cell in zip(header.values, row, strict=False))
         return not (repeats or header.values[0].strip().isdigit())
-    if any(sum(map(bool, row.values)) > 1 for row in above) or loosely(above[-1].values[0]) in USUAL_TEXT_COLUMNS:
+    if any(sum(map(bool, row.values)) > 1 for row in above) or normalized(above[-1].values[0]) in USUAL_TEXT_COLUMNS:
         return False  # the second is a one-column file whose texts were split at their commas
     return all(COLUMN_NAME.fullmatch(value.strip()) for value in header.values if value.strip())
 
 
-def _heads_one_column(rows: list[Cells]) -> bool:
+def _heads_one_column(rows: list[SheetRow]) -> bool:
     """Nothing but its look tells a header from a title or a text: it is like a name, and what follows is not."""
     first, *rest = (row.values[0].strip() for row in rows[:MOST_TITLE_ROWS])
-    if not COLUMN_NAME.fullmatch(first) or USUAL_TEXT_COLUMNS.intersection(map(loosely, rest)):
+    if not COLUMN_NAME.fullmatch(first) or USUAL_TEXT_COLUMNS.intersection(map(normalized, rest)):
         return False
     like_names = [bool(COLUMN_NAME.fullmatch(text)) for text in rest]
-    if loosely(first) in USUAL_TEXT_COLUMNS or not rest:
+    if normalized(first) in USUAL_TEXT_COLUMNS or not rest:
         # Even "Review" is a title if a name follows it, unless most of the texts are as short as names.
         return not any(like_names[:1]) or 2 * sum(like_names[1:]) >= len(rest) - 1
     return rows[1].line == rows[0].line + 1 and not any(like_names[:4])

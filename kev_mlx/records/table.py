@@ -9,11 +9,11 @@ from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
 from kev_mlx.records import Data, ReadOptions
-from kev_mlx.records.files import Source, excerpt, loosely, read_object
+from kev_mlx.records.files import InputFile, excerpt, normalized, read_object
 from kev_mlx.records.labels import Label, is_blank, option_index
-from kev_mlx.records.record import Record, new_record, own_id, request_labels
-from kev_mlx.records.rows import Objects, cell_value
-from kev_mlx.records.sheet import Names, Sheet, open_csv, open_workbook
+from kev_mlx.records.record import Record, new_record, read_id, request_labels
+from kev_mlx.records.rows import ObjectRows, cell_value
+from kev_mlx.records.sheet import KnownColumns, Sheet, open_csv, open_workbook
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, then .xls
@@ -39,15 +39,15 @@ class Table:
             raise TypeError(f"Unknown keyword {min(unknown)!r}")
         questions, columns, labels = options.get("questions"), options.get("columns"), options.get("labels") or {}
         columns, id_column = [columns] if isinstance(columns, str) else columns or [], options.get("id_column")
-        self.source = Source(data, options.get("encoding")) if isinstance(data, str | Path) else None
+        self.source = InputFile(data, options.get("encoding")) if isinstance(data, str | Path) else None
         self.name = self.source.name if self.source else "the rows"
-        self.path = self.source.path if self.source else None
+        self.files = [self.source.path] if self.source else []
         self.template = None if questions is None else read_questions(questions)
         self.questions = render_questions(self.template.questions) if self.template else {}
 
         given = [*columns, *labels.values(), *([id_column] if id_column else [])]
-        names = Names({*map(loosely, given)}, {"id", *map(loosely, self.questions)})
-        self._rows = _open(self.source, options.get("sheet"), names) if self.source else Objects.of(data)  # type: ignore[arg-type]
+        names = KnownColumns({*map(normalized, given)}, {"id", *map(normalized, self.questions)})
+        self._rows = _open(self.source, options.get("sheet"), names) if self.source else ObjectRows.of(data)  # type: ignore[arg-type]
         self.sheet = self._rows if isinstance(self._rows, Sheet) else None
         self.delimiter = self.sheet.delimiter if self.sheet else None
         if not self.questions and (self.sheet or given):
@@ -77,8 +77,8 @@ class Table:
             raise KevError(f"{self.name} has only ids and labels: {_listed(self.columns)}. Name the text's --column.")
         if self.flat and self.columns:
             titled = f", under the header on line {self.sheet.header.line}" if self.sheet and self.sheet.titled else ""
-            plural = "s" * (len(self.state_columns) > 1)
-            say(f"Reading the column{plural} {_listed(self.state_columns)} of {self.name}{titled}.")
+            noun = "columns" if len(self.state_columns) > 1 else "column"
+            say(f"Reading the {noun} {_listed(self.state_columns)} of {self.name}{titled}.")
 
     def count(self) -> int:
         """Reads the whole input, so that text in another encoding is refused before any work."""
@@ -92,11 +92,14 @@ class Table:
             if self.flat:
                 cells = {name: cell_value(values.get(name)) for name in self.columns}
             else:
-                cells = {} if (name := own_id(values)) is None else {"id": name}
+                cells = {} if (name := read_id(values)) is None else {"id": name}
             try:
                 yield self._record(values, cells, index, line, labels)
             except KevError as error:
                 yield BadRow(line, error, cells)
+
+    def good_records(self) -> Iterator[Record]:
+        return (row for row in self.records() if isinstance(row, Record))
 
     def _record(self, data: Mapping[str, Any], cells: dict[str, Any], index: int, line: int, use: LabelUse) -> Record:
         if not self.flat and isinstance(data.get("request"), dict):  # a log of requests and their responses
@@ -106,7 +109,7 @@ class Table:
                 raise KevError("Not a request with a state and questions. Rows with columns need --questions FILE")
             questions = render_questions((request := Request.parse(data)).questions)
             labels = {} if use == "ignored" else request_labels(data, questions, required=use == "required")
-            return new_record(data, index, line, request, questions, labels, own_id(data), cells)
+            return new_record(data, index, line, request, questions, labels, read_id(data), cells)
         if not self.sheet and isinstance(data.get("questions"), dict):
             raise KevError("The line has questions of its own, and --questions gives others")
         if self.flat:
@@ -114,7 +117,7 @@ class Table:
         else:
             request = Request.parse({**data, "questions": self.template.questions})
         labels = {} if use == "ignored" else self._labels(data)
-        name = cell_value(data.get(self.id_column)) if self.id_column else own_id(data)
+        name = cell_value(data.get(self.id_column)) if self.id_column else read_id(data)
         extras = {"_meta": data.get("_meta")} if self.flat else data
         name = name.strip() if isinstance(name, str) else name
         return new_record({} if self.sheet else extras, index, line, request, self.questions, labels, name, cells)
@@ -140,7 +143,7 @@ class Table:
         """The table's own spelling of a column's name."""
         headings = [heading.strip() for heading in self.sheet.header.values] if self.sheet else self.columns
         matches = [name for name in headings if name == column]
-        matches = matches or [name for name in headings if loosely(name) == loosely(column)]
+        matches = matches or [name for name in headings if normalized(name) == normalized(column)]
         if len(matches) > 1:
             raise KevError(f"{self._header} has the column {column!r} twice. Rename one.")
         if not matches and column not in self.columns and required:
@@ -153,7 +156,7 @@ class Table:
 
     def _unclaimed_columns(self) -> list[str]:
         """All but the id and whatever would give an answer away: a label, or a column that `batch` wrote."""
-        claimed, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(loosely, self.questions)}
+        claimed, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(normalized, self.questions)}
         if {"line", "error"} <= {*self.columns}:
             answered = {name.removesuffix(".answer") for name in self.columns if name.endswith(".answer")}
             claimed |= {name for name in self.columns if name.rpartition(".")[0] in answered}
@@ -161,7 +164,7 @@ class Table:
         return [
             name
             for name in self.columns
-            if name not in claimed and not asked & {loosely(name), loosely(name).rpartition(".")[0]}
+            if name not in claimed and not asked & {normalized(name), normalized(name).rpartition(".")[0]}
         ]
 
 
@@ -180,7 +183,7 @@ def read_questions(given: str | Path | Mapping[str, Any]) -> Request:
     return request
 
 
-def _open(source: Source, tab: str | None, names: Names) -> Sheet | Objects:
+def _open(source: InputFile, tab: str | None, names: KnownColumns) -> Sheet | ObjectRows:
     """The name's suffix gives the format. Without a known one, the first characters do."""
     with source.path.open("rb") as file:
         if file.read(4) in WORKBOOK_STARTS or source.suffix == ".xlsx":
@@ -192,7 +195,7 @@ def _open(source: Source, tab: str | None, names: Names) -> Sheet | Objects:
         raise KevError(f"{source.name} is empty.")
     if source.suffix in (".csv", ".tsv") or (source.suffix not in JSON_SUFFIXES and start not in "[{"):
         return open_csv(source, names)
-    return Objects.of(source.json()) if start == "[" else Objects.from_lines(source)
+    return ObjectRows.of(source.json()) if start == "[" else ObjectRows.from_lines(source)
 
 
 def _listed(names: Any) -> str:

@@ -7,8 +7,8 @@ from kev_convert.store.releases import NOT_KEV
 from kev_mlx.evaluation.agreement import Agreement
 from kev_mlx.evaluation.bootstrap import Difference
 from kev_mlx.evaluation.comparison import Comparison, QuestionChange
-from kev_mlx.evaluation.scored import own_id
 from kev_mlx.records.files import excerpt, plural
+from kev_mlx.records.record import own_id
 from kev_mlx.reports.findings import HEADLINE, MAX_QUESTIONS, option_name, percent
 from kev_mlx.reports.table import figure, print_table, print_text, span
 
@@ -45,7 +45,7 @@ def print_differences(differences: Mapping[str, Difference], uniform: Mapping[st
         guessing = [figure(uniform[name]) if name in uniform else ""] if uniform else []
         change = f"{found.difference:+.4f}", span(found.interval, "+.4f"), _verdict(name, found)
         rows.append((name, *guessing, figure(found.reference), figure(found.candidate), *change))
-    headings = ("metric", *["guessing"] * bool(uniform), "reference", "candidate", "change", "95% interval", "")
+    headings = ("metric", *(["guessing"] if uniform else []), "reference", "candidate", "change", "95% interval", "")
     print_table(headings, rows, left=(0, len(headings) - 1))
 
 
@@ -108,5 +108,5 @@ def _print_disagreements(comparison: Comparison) -> None:
         for found in comparison.largest_disagreements
     ]
     if rows:
-        headings = "line", "id" * any(row[1] for row in rows), "question", "reference", "candidate"
-        print_table((*headings, "state" * bool(comparison.states)), rows, left=range(1, 6))
+        headings = "line", "id" if any(row[1] for row in rows) else "", "question", "reference", "candidate"
+        print_table((*headings, "state" if comparison.states else ""), rows, left=range(1, 6))

@@ -4,9 +4,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kev_mlx.evaluation.scored import ScoredQuestion, own_id
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.summary import Evaluation
 from kev_mlx.protocol.response import DECIMALS
+from kev_mlx.records.record import own_id
 from kev_mlx.records.writing import SheetFile, distinct_names
 from kev_mlx.reports.findings import option_name
 

@@ -1,4 +1,4 @@
-"""An evaluation in a terminal, and its wrong answers as the rows of a sheet."""
+"""An evaluation in a terminal."""
 
 from kev_convert.store.releases import NOT_KEV
 from kev_mlx.evaluation.bootstrap import Estimate
@@ -37,7 +37,7 @@ def _print_options(run: Run, question: str, result: QuestionResult) -> None:
     def mistakes(label: str) -> str:
         wrong = sorted((-number, key) for key, number in result.confusion.get(label, {}).items() if key != label)
         named = [f"{name(key)} ({-number:,})" for number, key in wrong[:MAX_CONFUSIONS]]
-        return ", ".join(named + ["…"] * (len(wrong) > MAX_CONFUSIONS))
+        return ", ".join([*named, "…"] if len(wrong) > MAX_CONFUSIONS else named)
 
     options = list(result.options.items())
     if len(options) > MAX_ROWS:

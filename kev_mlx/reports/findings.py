@@ -157,7 +157,7 @@ def _worse_than_guessing(evaluation: Evaluation) -> list[str]:
             worse.append(f"{where} (nll {nll:.3f} against {uniform:.3f}{doubt})")
     if not worse:
         return []
-    others = f" and {plural(len(worse) - MAX_SOURCES, 'more source')}" * (len(worse) > MAX_SOURCES)
+    others = f" and {plural(len(worse) - MAX_SOURCES, 'more source')}" if len(worse) > MAX_SOURCES else ""
     return [
         f"The model does worse than uniform guessing on {'; '.join(worse[:MAX_SOURCES])}{others}. It is sure of wrong "
         "answers there, so do not rely on its probabilities. `kev-mlx calibrate` makes them more cautious."

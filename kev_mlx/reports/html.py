@@ -12,10 +12,11 @@ from kev_convert.files import ResultFile, ResultKind
 from kev_convert.store.releases import NOT_KEV
 from kev_mlx.evaluation.metrics import confidence_and_correct, confidence_bins, headline_only
 from kev_mlx.evaluation.questions import QuestionResult
-from kev_mlx.evaluation.scored import ScoredQuestion, own_id
+from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.summary import Evaluation
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
 from kev_mlx.records.files import excerpt, plural, printable
+from kev_mlx.records.record import own_id
 from kev_mlx.reports import findings
 from kev_mlx.reports.table import figure, span
 
@@ -104,4 +105,4 @@ def _first_lines(state: str) -> str:
     """With an ellipsis if there is more."""
     lines = state[:STATE_CHARACTERS].splitlines()
     is_cut = len(state) > STATE_CHARACTERS or len(lines) > STATE_LINES
-    return "\n".join(map(printable, lines[:STATE_LINES])) + "…" * is_cut
+    return "\n".join(map(printable, lines[:STATE_LINES])) + ("…" if is_cut else "")

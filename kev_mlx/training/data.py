@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
 from kev_mlx.records.dataset import Dataset
-from kev_mlx.records.files import refuse_lines
+from kev_mlx.records.loops import map_records
 from kev_mlx.records.record import Record
 from kev_mlx.records.seen import Digests, matching
 from kev_mlx.training.augment import ADDED_TOKENS, TrainingExample, TrainingQuestion, seeded
@@ -15,14 +15,7 @@ QUESTION_TOKENS = 2048  # that a record's questions may always have, however low
 
 
 def require_lengths(dataset: Dataset, encoder: Encoder, max_state: int) -> None:
-    errors = []
-    for record in dataset:
-        try:
-            _check_length(encode(record, encoder), max_state)
-        except KevError as error:
-            errors.append((record.line, error))
-    if errors:
-        refuse_lines(dataset.name, errors)
+    map_records(dataset.name, dataset, lambda record: _check_length(encode(record, encoder), max_state))
 
 
 def encode(record: Record, encoder: Encoder) -> Prompt:

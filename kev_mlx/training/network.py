@@ -10,9 +10,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
-from kev_kernels.tree import Segment, Tree
 from kev_mlx.models import Backbone, PointerHead
 from kev_mlx.models.layers import Hidden, Layer, Pass
+from kev_mlx.models.prompts import option_counts, prompt_tree
 from kev_mlx.protocol.encoder import Prompt
 
 
@@ -22,15 +22,11 @@ class Network(nn.Module):
         self.backbone, self.head = backbone, head
 
     def __call__(self, prompts: Sequence[Prompt], dtype: mx.Dtype, seed: int = 0, recompute: bool = False) -> mx.array:
-        """Every option's logit, end to end. Each state is a trunk, computed once for all of its questions.
+        """Every option's logit, end to end.
 
         `seed` decides the dropout. With `recompute`, a backward pass keeps only each layer's input.
         """
-        segments = []
-        for prompt in prompts:
-            trunk = Segment(prompt.state)
-            segments += [trunk, *(Segment(tokens, trunk, readouts) for tokens, readouts in prompt.branches)]
-        output = self.backbone(Tree(segments), dtype, run_layer=partial(_run_layer, seed, recompute))
+        output = self.backbone(prompt_tree(prompts), dtype, run_layer=partial(_run_layer, seed, recompute))
         return self.head(output.readouts, option_counts(prompts))
 
     def trained(self) -> dict[str, mx.array]:
@@ -44,10 +40,6 @@ def _run_layer(seed: int, recompute: bool, layer: Layer, hidden: Hidden, step: P
         return list(layer(Hidden(*inputs), step)[0])
 
     return Hidden(*(mx.checkpoint(run) if recompute else run)(layer.trainable_parameters(), *hidden)), None
-
-
-def option_counts(prompts: Sequence[Prompt]) -> list[int]:
-    return [len(branch.readouts) - 1 for prompt in prompts for branch in prompt.branches]
 
 
 def cross_entropy(logits: mx.array, counts: Sequence[int], targets: NDArray[np.float32]) -> mx.array:

@@ -30,7 +30,7 @@ class TrainingState(NamedTuple):
     history: list[Step]
 
 
-def identify(trainer: Trainer, source: TrainingSource) -> dict[str, Any]:
+def run_identity(trainer: Trainer, source: TrainingSource) -> dict[str, Any]:
     """Everything that the result depends on, keyed as an error would name it. Call it before the first step."""
     start = sha256(json.dumps(source.base).encode())
     for _, tensor in sorted(trainer.network.trained().items()):
@@ -123,8 +123,8 @@ def _exiting_on_signals() -> Iterator[None]:
     def stop(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
-    ours = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
-    ours *= threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    ours = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     for number in ours:
         signal.signal(number, stop)
     try:

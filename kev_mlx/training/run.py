@@ -27,7 +27,7 @@ from kev_mlx.training.data import as_example, encode, hold_out, require_lengths
 from kev_mlx.training.memory import require_memory
 from kev_mlx.training.output import write_trained
 from kev_mlx.training.report import TrainingReport, measure_change
-from kev_mlx.training.resume import ResumeFile, TrainingState, identify, lock_output
+from kev_mlx.training.resume import ResumeFile, TrainingState, lock_output, run_identity
 from kev_mlx.training.source import TrainingSource
 from kev_mlx.training.trainer import Step, Trainer
 
@@ -69,16 +69,13 @@ def train(
     eval_sets += [(each.name, headline_only(without_seen(each, trained, "the training data"))) for each in datasets[1:]]
     prompts = (encode(record, encoder) for record in records)
     require_memory(source.geometry, recipe, nlargest(recipe.batch, prompts, lambda prompt: prompt.tokens))
-    inputs = [
-        *(dataset.path for dataset in datasets if dataset.path),
-        *(source.parent.files() if source.parent else ()),
-    ]
+    inputs = [file for dataset in datasets for file in dataset.files] + (source.parent.files() if source.parent else [])
 
     with lock_output(out, resume, inputs) as file:
         network = source.network(recipe)
         initial = network.trainable_parameters()
         trainer = Trainer(network, encoder, [as_example(record) for record in records], recipe, checkpointing)
-        state = file.open(identify(trainer, source))
+        state = file.open(run_identity(trainer, source))
         title = f"Training on {len(records):,} records in {trainer.steps:,} steps"
         history = _take_steps(trainer, state, file, f"{title}; {len(eval_sets[0][1]):,} are held out.")
 

@@ -13,10 +13,11 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from numpy.typing import NDArray
 
 from kev_mlx.errors import KevError
+from kev_mlx.models.prompts import option_counts
 from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.training.augment import TrainingExample, augment, seeded
 from kev_mlx.training.memory import needs_recomputing
-from kev_mlx.training.network import Network, cross_entropy, option_counts
+from kev_mlx.training.network import Network, cross_entropy
 from kev_mlx.training.recipe import Recipe, one_cycle
 
 FLOAT16_LOSS_SCALE = 1024.0  # lifts small gradients into float16's range

@@ -8,7 +8,7 @@ from pytest import approx
 from scipy import stats
 
 from kev_mlx.evaluation.metrics import metrics
-from kev_mlx.evaluation.threshold import choose_threshold, error_bound, fewest_labels, recommend
+from kev_mlx.evaluation.threshold import CoverageCurve, error_bound, fewest_labels, recommend
 from kev_mlx.reports.findings import threshold_sentence, upper_bound
 from tests.evaluation.material import binary, random_rows
 
@@ -28,7 +28,7 @@ def test_trying_many_thresholds_does_not_break_the_promise():
     passing_errors = stats.binom.ppf(0.05, counts, 0.05) - 1
     for _ in range(trials):
         wrong = random.random(1000) < 0.0501
-        certified += choose_threshold(confidence, 1.0 - wrong, 0.05) is not None
+        certified += CoverageCurve.of(confidence, 1.0 - wrong).lowest_certified(0.05) is not None
         by_plain_test += (wrong.cumsum() <= passing_errors).any()
     assert certified / trials <= 0.05 < 0.15 < by_plain_test / trials
 

@@ -66,10 +66,8 @@ def test_a_batch_that_was_shown_its_labels_is_not_continued(run):
 
 
 def test_it_resumes_with_the_options_that_the_refusal_names(run):
-    command, expected = (
-        ["batch", "labelled.csv", *ASK, "--out", "leaked.out.csv", *MODEL],
-        confidences("leaked.out.csv"),
-    )
+    command = ["batch", "labelled.csv", *ASK, "--out", "leaked.out.csv", *MODEL]
+    expected = confidences("leaked.out.csv")
     Path("leaked.out.csv").write_bytes(Path("leaked.out.csv").read_bytes()[:-20])
     same = run(*command, status=1).err.partition("add: ")[2].split()
     assert "differs in: column" in run(*command, *same[:-2], status=1).err
@@ -82,7 +80,7 @@ def test_it_resumes_with_the_options_that_the_refusal_names(run):
 
 def test_its_answers_pair_only_with_the_very_file_that_was_answered():
     out, requests = Path("requests.out.jsonl"), Path("requests.jsonl")
-    assert [response["id"] for response in read_answers(out, read_records(requests))] == [1001, 1002, 1003, 1004]
+    assert [record.response["id"] for record in read_answers(out, read_records(requests))] == [1001, 1002, 1003, 1004]
     write_lines(requests, read_lines(requests)[::-1])
     with pytest.raises(KevError, match="Nothing shows which request"):
         read_answers(out, read_records(requests))

@@ -200,6 +200,6 @@ def test_mistakes_are_named(name, content, options, cause):
 def test_responses_without_digests_pair_by_their_ids_and_never_by_position():
     dataset = read_records([labelled(state) | {"id": state} for state in "ab"])
     path = write_lines(Path("out.jsonl"), [{"id": name, "answers": name} for name in "ba"])
-    assert [response["answers"] for response in read_answers(path, dataset)] == ["a", "b"]
+    assert [record.response["answers"] for record in read_answers(path, dataset)] == ["a", "b"]
     with pytest.raises(KevError, match="Nothing shows which request"):
         read_answers(write_lines(path, [{"answers": name} for name in "ab"]), dataset)

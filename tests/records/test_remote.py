@@ -6,7 +6,7 @@ import pytest
 
 from kev_mlx.clients.client import Reply
 from kev_mlx.clients.connection import ATTEMPTS
-from kev_mlx.clients.remote import READ_AHEAD, Server
+from kev_mlx.clients.remote import READ_AHEAD, RemoteModel
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.request import Request
 from tests.evaluation.material import labelled, respond
@@ -17,7 +17,7 @@ def requests(count):
 
 
 def ask(url, count=1, **options):
-    with closing(Server(url, **options)) as client:
+    with closing(RemoteModel(url, **options)) as client:
         return list(client.answer(requests(count)))
 
 
@@ -38,7 +38,7 @@ def test_replies_keep_their_order_while_a_bounded_number_overlap(server):
 
 def test_it_reads_only_a_little_ahead(server):
     unread = iter(requests(100))
-    with closing(Server(server.url, concurrency=1)) as client, closing(client.answer(unread)) as replies:
+    with closing(RemoteModel(server.url, concurrency=1)) as client, closing(client.answer(unread)) as replies:
         next(replies)
     assert len(list(unread)) == 100 - READ_AHEAD
 
@@ -102,6 +102,6 @@ def test_a_server_that_has_gone_is_named_without_its_password(server):
 
 def test_a_bad_address_or_key_is_refused(server):
     with pytest.raises(KevError, match="must be a server's address"):
-        Server(server.url.removeprefix("http://"))
+        RemoteModel(server.url.removeprefix("http://"))
     with pytest.raises(KevError, match="API key holds"):
-        Server(server.url, key="a\nb")
+        RemoteModel(server.url, key="a\nb")

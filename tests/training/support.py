@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from kev_mlx.protocol.encoder import Encoder
-from kev_mlx.records.record import parse_record
+from kev_mlx.records.dataset import read_labelled
 from kev_mlx.training.data import as_example
 from kev_mlx.training.source import TrainingSource
 from kev_mlx.training.trainer import Trainer
@@ -35,7 +35,7 @@ def branching():
 
 
 def records(tickets):
-    return [parse_record(data, index, index + 1) for index, data in enumerate(tickets)]
+    return read_labelled(tickets).records
 
 
 def write(path, tickets):

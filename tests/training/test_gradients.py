@@ -7,9 +7,10 @@ import pytest
 from mlx.utils import tree_flatten, tree_unflatten
 
 from kev_mlx.errors import KevError
+from kev_mlx.models.prompts import option_counts
 from kev_mlx.training import memory
 from kev_mlx.training import trainer as trainer_module
-from kev_mlx.training.network import cross_entropy, option_counts
+from kev_mlx.training.network import cross_entropy
 from tests.training.support import ARCHITECTURES, branching, gradient, ticket, trainer
 
 
