@@ -19,8 +19,8 @@ from kev_mlx.engine import Engine, on_mlx_thread
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.runner import Runner
 from kev_mlx.errors import KevError
-from kev_mlx.fitting.folder import Fit, parent_fingerprint, read_fit, resolve_reference
-from kev_mlx.fitting.model import FittedKev
+from kev_mlx.fitted.folder import Fit, parent_fingerprint, read_fit, resolve_reference
+from kev_mlx.fitted.model import FittedKev
 from kev_mlx.kev import Kev
 from kev_mlx.models import Backbone, DiskEmbedding
 from kev_mlx.models.local_calibration import LocalCalibration

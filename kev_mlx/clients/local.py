@@ -7,7 +7,7 @@ from typing import Any
 
 from kev_mlx.clients.client import Client, Reply
 from kev_mlx.errors import KevError
-from kev_mlx.fitting.model import FittedKev
+from kev_mlx.fitted.model import FittedKev
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.seen import SeenRows, parse_digests
@@ -19,7 +19,7 @@ class LocalModel(Client):
         manifest, origin = kev.manifest, kev.manifest.provenance
         self.kev, self.name, self.fingerprint, self.temperature = kev, manifest.source, kev.fingerprint, kev.temperature
         self.demo = manifest.is_demo
-        self.stages, self.seen = kev.stages, seen_rows(kev)
+        self.stages, self.seen = kev.stages, SeenRows.from_notes(manifest.temperature_fit)
         self.checkpoint = {
             "base": manifest.base,
             "head_sha256": origin.head_sha256,
@@ -29,6 +29,7 @@ class LocalModel(Client):
         }
         if isinstance(kev, FittedKev):
             self.checkpoint["fit"] = kev.fit_fingerprint
+            self.seen = self.seen._replace(fitted=parse_digests(kev.fit.fitted_on))
         self.settings = {
             "dtype": kev.dtype,
             "bits": manifest.bits,
@@ -56,8 +57,3 @@ def _reply(result: Result) -> Reply:
         "usage": {"input_tokens": result.prepared.prompt.tokens},
     }
     return Reply(response | {"truncated": True} if result.truncated else response, result.logits)
-
-
-def seen_rows(kev: Kev) -> SeenRows:
-    seen = SeenRows.from_notes(kev.manifest.temperature_fit)
-    return seen._replace(fitted=parse_digests(kev.fit.fitted_on)) if isinstance(kev, FittedKev) else seen

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kev_mlx.engine.memory import Floats
+from kev_mlx.fitted.readouts import Chain, Mask, ModelStage, confidence, model_features
 from kev_mlx.fitting.correction import fit_correction
-from kev_mlx.fitting.readouts import Chain, Mask, ModelStage, confidence, model_features
 from kev_mlx.fitting.regression import Integers, Split
 from kev_mlx.fitting.tolerance import RISK, lowest_safe_threshold
 from kev_mlx.result import Doubles
@@ -48,7 +48,8 @@ class Examples:
         return bool(self.labelled.mean() >= 0.5)
 
     @property
-    def judged(self) -> Mask:
+    def tested(self) -> Mask:
+        """The rows on which the tolerance is tested."""
         return self.labelled if self.by_accuracy else np.ones(len(self.rows), bool)
 
     def truth(self, reference: Doubles) -> Integers:
@@ -61,13 +62,19 @@ class Examples:
         return harm
 
     def safe_threshold(
-        self, sureness: Doubles, logits: Doubles, otherwise: Doubles, reference: Doubles, tolerance: float, risk: float
+        self,
+        confidences: Doubles,
+        logits: Doubles,
+        otherwise: Doubles,
+        reference: Doubles,
+        tolerance: float,
+        risk: float,
     ) -> float | None:
         """For a stage that gives `logits` where it is sure, in a chain that would `otherwise` give others."""
-        judged = self.judged
-        harm, harm_otherwise = (self.harm(each, reference)[judged] for each in (logits, otherwise))
-        truth, groups = self.truth(reference)[judged], self.split.subset(judged).groups
-        return lowest_safe_threshold(sureness[judged], harm, harm_otherwise, truth, groups, tolerance, risk)
+        tested = self.tested
+        harm, harm_otherwise = (self.harm(each, reference)[tested] for each in (logits, otherwise))
+        truth, groups = self.truth(reference)[tested], self.split.subset(tested).groups
+        return lowest_safe_threshold(confidences[tested], harm, harm_otherwise, truth, groups, tolerance, risk)
 
 
 class Work(NamedTuple):
@@ -91,20 +98,20 @@ class ChosenChain:
 
 def choose_models(examples: Examples, tolerance: float, larger_cost: float = 1.0) -> ChosenChain:
     """Correct each model, and pass the parent's doubts to the larger, which takes `larger_cost` times the work."""
-    nobody = np.zeros(len(examples.rows), bool)
+    no_rows = np.zeros(len(examples.rows), bool)
     parent, logits = _corrected(examples, examples.parent)
     if examples.larger is None:
-        return ChosenChain(Chain(None, parent, None), logits, logits, nobody, nobody)
+        return ChosenChain(Chain(None, parent, None), logits, logits, no_rows, no_rows)
     larger, reference = _corrected(examples, examples.larger)
-    sureness = confidence(logits)
-    threshold = examples.safe_threshold(sureness, logits, reference, reference, tolerance, RISK)
-    if threshold == sureness[examples.judged].min():
-        return ChosenChain(Chain(None, parent, None), reference, logits, nobody, nobody)
-    if threshold is None or (sureness >= threshold).mean() * larger_cost < 1:  # the parent would not earn its pass
-        return ChosenChain(Chain(None, None, larger), reference, reference, nobody, ~nobody)
-    escalated = sureness < threshold
+    confidences = confidence(logits)
+    threshold = examples.safe_threshold(confidences, logits, reference, reference, tolerance, RISK)
+    if threshold == confidences[examples.tested].min():
+        return ChosenChain(Chain(None, parent, None), reference, logits, no_rows, no_rows)
+    if threshold is None or (confidences >= threshold).mean() * larger_cost < 1:  # the parent costs more than it saves
+        return ChosenChain(Chain(None, None, larger), reference, reference, no_rows, ~no_rows)
+    escalated = confidences < threshold
     chain = Chain(None, parent._replace(threshold=threshold), larger)
-    return ChosenChain(chain, reference, np.where(escalated[:, None], reference, logits), nobody, escalated)
+    return ChosenChain(chain, reference, np.where(escalated[:, None], reference, logits), no_rows, escalated)
 
 
 def work_by_stage(questions: Sequence[Examples], choices: Sequence[ChosenChain]) -> Work:
@@ -136,4 +143,6 @@ def _share_of_tokens(questions: Sequence[Examples], chosen: Sequence[Mask], *, w
         chosen_states[examples.rows[mask]] = examples.state_tokens[mask]
         all_questions += examples.question_tokens * len(mask)
         chosen_questions += examples.question_tokens * int(mask.sum())
-    return float((chosen_states.sum() + with_questions * chosen_questions) / (all_states.sum() + all_questions))
+    return float(
+        (chosen_states.sum() + (chosen_questions if with_questions else 0)) / (all_states.sum() + all_questions)
+    )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kev_mlx.engine.memory import Floats
-from kev_mlx.fitting.readouts import FAMILIARITY_BLOCK, Familiarity, Mask
+from kev_mlx.fitted.readouts import FAMILIARITY_BLOCK, Familiarity, Mask
 from kev_mlx.fitting.regression import Split, standard_spread
 
 MOST_DIRECTIONS = 128
@@ -13,12 +13,12 @@ POWER_ITERATIONS = 4
 
 def fit_familiarity(state_means: Floats, split: Split) -> tuple[Familiarity, Mask]:
     """From `state_means` [N, depths, H]. Also says which of the rows are familiar to a fit without them."""
-    states, strangeness = state_means[:, FAMILIARITY_BLOCK], np.empty((len(state_means), 2), np.float32)
+    states, novelty = state_means[:, FAMILIARITY_BLOCK], np.empty((len(state_means), 2), np.float32)
     rank = max(1, min(MOST_DIRECTIONS, *(size // 4 for size in states.shape)))
     for held in split.held_out():
-        strangeness[held] = _principal_directions(states[~held], rank).strangeness(state_means[held])
-    limits = np.array([np.quantile(*pair) for pair in zip(strangeness.T, FAMILIAR_SHARES, strict=True)], np.float32)
-    return _principal_directions(states, rank)._replace(limits=limits), np.asarray((strangeness <= limits).all(1))
+        novelty[held] = _principal_directions(states[~held], rank).novelty(state_means[held])
+    limits = np.array([np.quantile(*pair) for pair in zip(novelty.T, FAMILIAR_SHARES, strict=True)], np.float32)
+    return _principal_directions(states, rank)._replace(limits=limits), np.asarray((novelty <= limits).all(1))
 
 
 def _principal_directions(states: Floats, rank: int) -> Familiarity:

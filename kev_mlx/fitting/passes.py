@@ -2,23 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from kev_convert.console import progress
 from kev_mlx.clients.client import probabilities_in
 from kev_mlx.engine import on_mlx_thread
-from kev_mlx.errors import KevError, RequestError
+from kev_mlx.fitted.readouts import pooled_depths
 from kev_mlx.fitting.chains import ModelOutputs
-from kev_mlx.fitting.readouts import pooled_depths
 from kev_mlx.fitting.rows import RepeatedQuestion
 from kev_mlx.fitting.shortcuts import LOG_FLOOR
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.encoder import Pooling
-from kev_mlx.records.files import at_line, refuse_lines
+from kev_mlx.records.loops import map_records, with_results
 from kev_mlx.records.record import Record
 from kev_mlx.result import Doubles, PreparedRequest
 
@@ -41,17 +38,9 @@ class ModelPass:
         self.kev, self.layers = kev, len(geometry.layer_types)
         self.depths = pooled_depths(self.layers)
         self.work = self.layers * geometry.hidden_size * geometry.mlp_size  # for comparing two models' costs
-        self.requests: list[PreparedRequest] = []
         self._data, self._states, self._questions, self._hidden = data, states, questions, geometry.hidden_size
-        refused: list[tuple[int, KevError]] = []
-        for record, numbers in states:
-            asked = {str(number): questions[number].question for number in numbers}
-            try:
-                self.requests.append(kev.prepare(record.request.model_copy(update={"questions": asked}), orders=1))
-            except RequestError as error:
-                refused.append((record.line, error))
-        if refused:
-            refuse_lines(data, refused)
+        self._records = [_asking(state, questions) for state in states]
+        self.requests = map_records(data, self._records, lambda record: kev.prepare(record.request, orders=1))
 
     def outputs(self, *, logged: bool = False) -> list[ModelOutputs]:
         """For each question, in the order of the states. If `logged`, only the states run, and the logs answer."""
@@ -60,21 +49,14 @@ class ModelPass:
         state_means = np.empty((len(self.requests), len(self.depths), self._hidden), np.float32)
         results = self.kev.results(_pooling(self.requests, Pooling(self.depths, state_only=logged)))
         title = f"Reading {len(self.requests):,} rows with {self.kev.manifest.source}"
-        with closing(results), progress(title, len(self.requests)) as advance:
-            for row, ((record, numbers), result) in enumerate(zip(self._states, results, strict=True)):
-                if isinstance(result, KevError):
-                    raise KevError(at_line(self._data, record.line, result))
-                state_means[row] = result.outcome.state_means
-                for number, (_, decide) in zip(numbers, result.outcome.hidden, strict=not logged):
-                    decide_rows[number].append(decide.copy())
-                    logits[number].append(result.logits[str(number)][0] / self.kev.temperature)
-                advance()
-        return [
-            ModelOutputs(
-                state_means, np.array(rows) if rows else np.zeros((len(z), self._hidden), np.float32), np.array(z)
-            )
-            for rows, z in zip(decide_rows, logits, strict=True)
-        ]
+        for row, (_, result) in enumerate(with_results(self._data, self._records, results, title)):
+            state_means[row] = result.outcome.state_means
+            for number, (_, decide) in zip(self._states[row].questions, result.outcome.hidden, strict=not logged):
+                decide_rows[number].append(decide.copy())
+                logits[number].append(result.logits[str(number)][0] / self.kev.temperature)
+        if logged:  # no question ran
+            decide_rows = [[np.zeros(self._hidden, np.float32)] * len(own) for own in logits]
+        return [ModelOutputs(state_means, *map(np.array, pair)) for pair in zip(decide_rows, logits, strict=True)]
 
     def seconds_a_row(self, depth: int | None = None) -> float:
         """Timed on a sample, with empty caches: for the state alone through `depth` layers, or for whole requests."""
@@ -87,16 +69,12 @@ class ModelPass:
         return (time.perf_counter() - began) / len(sample)
 
     def _logged_logits(self, question: RepeatedQuestion) -> list[Doubles]:
-        logits, refused = [], []
-        for record, name in question.by_state.values():
-            try:
-                probabilities = probabilities_in(record.response, {name: question.rendered})[name]
-                logits.append(np.log(np.maximum(probabilities, np.exp(LOG_FLOOR))))
-            except KevError as error:
-                refused.append((record.line, error))
-        if refused:
-            refuse_lines(self._data, refused)
-        return logits
+        def logits(record: Record) -> Doubles:
+            name = question.by_state[record.state_text].name
+            probabilities = probabilities_in(record.response, {name: question.rendered})[name]
+            return np.asarray(np.log(np.maximum(probabilities, np.exp(LOG_FLOOR))))
+
+        return map_records(self._data, (each.record for each in question.by_state.values()), logits)
 
 
 def distinct_states(questions: Sequence[RepeatedQuestion]) -> dict[str, DistinctState]:
@@ -108,6 +86,12 @@ def distinct_states(questions: Sequence[RepeatedQuestion]) -> dict[str, Distinct
     for question in questions:
         question.by_state = {text: question.by_state[text] for text in states if text in question.by_state}
     return states
+
+
+def _asking(state: DistinctState, questions: Sequence[RepeatedQuestion]) -> Record:
+    """The state's record with the questions to fit, each under its number."""
+    asked = {str(number): questions[number].question for number in state.questions}
+    return replace(state.record, request=state.record.request.model_copy(update={"questions": asked}))
 
 
 def _pooling(requests: Sequence[PreparedRequest], pooling: Pooling) -> list[PreparedRequest]:

@@ -16,7 +16,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from kev_mlx.engine.memory import Floats
-from kev_mlx.fitting.readouts import Mask, Readout
+from kev_mlx.fitted.readouts import Mask, Readout
 from kev_mlx.result import Doubles
 
 Integers = NDArray[np.intp]

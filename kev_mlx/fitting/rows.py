@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from kev_convert.console import say
 from kev_mlx.errors import KevError
+from kev_mlx.fitted.folder import wording
 from kev_mlx.fitting.correction import FEWEST_ROWS
-from kev_mlx.fitting.folder import wording
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Question
 from kev_mlx.records.dataset import Dataset

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 import numpy as np
 from pydantic_core import to_json
@@ -11,24 +11,26 @@ from pydantic_core import to_json
 from kev_convert.files import ResultFile, ResultKind
 from kev_convert.store.origin import locate, refuse_fitted
 from kev_convert.store.releases import DEMO
-from kev_mlx.clients.local import seen_rows
+from kev_mlx.clients import LoadOptions
+from kev_mlx.clients.local import LocalModel
+from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
-from kev_mlx.evaluation.scored import ScoredQuestion, folds
+from kev_mlx.evaluation.scored import ScoredQuestion, folds, group_numbers
+from kev_mlx.fitted.folder import Fit, FittedQuestion, ModelReference, require_replaceable, write_fit
+from kev_mlx.fitted.readouts import Chain
 from kev_mlx.fitting import DEFAULT_TOLERANCE
 from kev_mlx.fitting.chains import UNLABELLED, ChosenChain, Examples, ModelOutputs, choose_models, work_by_stage
-from kev_mlx.fitting.folder import Fit, FittedQuestion, ModelReference, require_replaceable, write_fit
 from kev_mlx.fitting.passes import ModelPass, distinct_states
-from kev_mlx.fitting.readouts import Chain
 from kev_mlx.fitting.regression import Split
 from kev_mlx.fitting.rows import RepeatedQuestion, repeated_questions
 from kev_mlx.fitting.shortcuts import add_shortcuts, rows_for_a_shortcut
 from kev_mlx.fitting.summary import FitSummary, summarize_question
 from kev_mlx.kev import Kev
-from kev_mlx.loading import default_model, load
+from kev_mlx.loading import default_model
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import read_records
-from kev_mlx.records.seen import Digests, digests_of, join_digests, learned_by, matching, without_seen
+from kev_mlx.records.seen import digests_of, join_digests, learned_by, matching, without_seen
 from kev_mlx.result import Doubles, softmax
 
 SAVED_SUMMARY = ResultKind.json("a fit's figures", "shortcut_depth", "questions")
@@ -61,8 +63,7 @@ def fit(
     if save and Path(save).resolve().is_relative_to(out.resolve()):
         raise KevError(f"--json must be outside {out}, which will hold the fit.")
     dataset = read_records(data, **reading)
-    sources = dataset.files
-    summary_file = ResultFile(Path(save), SAVED_SUMMARY, sources) if save else None
+    summary_file = ResultFile(Path(save), SAVED_SUMMARY, dataset.files) if save else None
     can_use_logs = fast and not escalate and not any(record.labels for record in dataset)
     if answers:
         if not can_use_logs:
@@ -72,11 +73,13 @@ def fit(
     questions = repeated_questions(dataset, labelled_only=not (fast or escalate))
 
     with ExitStack() as loaded:
-        kevs = [_open(model or default_model(), loaded, base, dtype, bits)]
-        kevs += [_open(escalate, loaded, None, dtype, bits)] if escalate else []
+        models = [_open(model or default_model(), loaded, base=base, dtype=dtype, bits=bits)]
+        models += [_open(escalate, loaded, dtype=dtype, bits=bits)] if escalate else []
+        kevs = [each.kev for each in models]
         if escalate and kevs[0].weights_fingerprint == kevs[1].weights_fingerprint:
             raise KevError("--escalate names the model that is being fitted. Name a larger one.")
-        seen = frozenset(found for kev in kevs for found in _memorized(kev))
+        # One temperature cannot tell rows apart, so only a local calibration's rows count as seen.
+        seen = frozenset().union(*(each.seen.all if each.kev.calibration else each.seen.trained for each in models))
         if any(matching(seen, record) for record in dataset):
             dataset = without_seen(dataset, seen, learned_by("the model"))
             questions = repeated_questions(dataset, labelled_only=not (fast or escalate))
@@ -105,8 +108,8 @@ def fit(
     ]
     larger = _reference(passes[-1]) if any(each.chain.larger for each in chosen) else None
     learned = digests_of(state.record for state in states.values() if useful)
-    fitted_on = join_digests(learned | seen_rows(kevs[-1]).all if larger else learned)
-    write_fit(Fit(_reference(parent), larger, kevs[0].settings.date_facts, useful, fitted_on), out, sources)
+    fitted_on = join_digests(learned | models[-1].seen.all if larger else learned)
+    write_fit(Fit(_reference(parent), larger, kevs[0].settings.date_facts, useful, fitted_on), out, dataset.files)
     summary = FitSummary(
         out=str(out),
         parent=kevs[0].manifest.source,
@@ -128,28 +131,16 @@ def fit(
     return summary
 
 
-def _open(
-    model: str | Path | Kev, loaded: ExitStack, base: str | Path | None, dtype: str | None, bits: int | None
-) -> Kev:
+def _open(model: str | Path | Kev, loaded: ExitStack, **options: Unpack[LoadOptions]) -> LocalModel:
     refuse_fitted(model.manifest.source if isinstance(model, Kev) else str(model))
-    if not isinstance(model, Kev):
-        return loaded.enter_context(load(model, base=base, dtype=dtype, bits=bits))
-    if base or dtype or bits:
-        raise KevError("base, dtype and bits cannot go with a model that is already loaded. Give them to load().")
-    return model
-
-
-def _memorized(kev: Kev) -> Digests:
-    """The rows that the model answers better than it will new ones. One temperature cannot tell rows apart."""
-    seen = seen_rows(kev)
-    return seen.all if kev.calibration else seen.trained
+    return cast(LocalModel, loaded.enter_context(open_client(model=model, **options)))
 
 
 def _scored(question: RepeatedQuestion, logits: Doubles) -> list[ScoredQuestion]:
     keys = question.rendered.keys
     return [
         ScoredQuestion(
-            id=f"{each.record.line:012}",
+            id=f"{each.record.line:012}",  # folds are dealt in the order of the ids
             question=question.name,
             type=question.rendered.type,
             keys=keys,
@@ -165,12 +156,11 @@ def _scored(question: RepeatedQuestion, logits: Doubles) -> list[ScoredQuestion]
 def _examples(
     scored: list[ScoredQuestion], rows: list[int], number: int, parent: ModelPass, outputs: Sequence[ModelOutputs]
 ) -> Examples:
-    groups = np.unique([repr((row.source, row.group)) for row in scored], return_inverse=True)[1]
     first = parent.requests[rows[0]]
     return Examples(
         np.array(rows),
         np.array([UNLABELLED if row.label is None else row.label for row in scored]),
-        Split(groups, folds(scored)),
+        Split(group_numbers(scored), folds(scored)),
         np.array([len(parent.requests[row].prompt.state) for row in rows]),
         len(first.prompt.branches[list(first.questions).index(str(number))].tokens),
         *outputs,

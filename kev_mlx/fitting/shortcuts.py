@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import log_softmax
 
+from kev_mlx.fitted.readouts import Familiarity, Mask, Shortcut, confidence
 from kev_mlx.fitting.chains import ChosenChain, Examples, work_by_stage
 from kev_mlx.fitting.correction import FEWEST_ROWS
 from kev_mlx.fitting.familiarity import fit_familiarity
-from kev_mlx.fitting.readouts import Familiarity, Mask, Shortcut, confidence
 from kev_mlx.fitting.regression import Candidate, calibrated, fit_probes
 from kev_mlx.fitting.tolerance import RISK, fewest_rows
 from kev_mlx.protocol.response import DECIMALS
@@ -53,9 +53,9 @@ def _sharing_rows(questions: Sequence[Examples], fewest: int) -> list[list[int]]
     """The numbers of the questions that have enough rows, grouped where those are the same rows."""
     found = defaultdict(list)
     for number, examples in enumerate(questions):
-        split = examples.split.subset(examples.judged)
+        split = examples.split.subset(examples.tested)
         if split.group_count >= fewest:
-            found[np.stack([examples.rows[examples.judged], split.groups, split.folds]).tobytes()].append(number)
+            found[np.stack([examples.rows[examples.tested], split.groups, split.folds]).tobytes()].append(number)
     return list(found.values())
 
 
@@ -64,16 +64,16 @@ def _shortcuts(
 ) -> Iterator[list[ChosenChain]]:
     """For each depth after the embeddings, each question's chain with a safe shortcut there, or else unchanged."""
     first = questions[0][0]
-    state_means, split = first.parent.state_means[first.rows[first.judged]], first.split.subset(first.judged)
+    state_means, split = first.parent.state_means[first.rows[first.tested]], first.split.subset(first.tested)
     familiarity, familiar = fit_familiarity(state_means, split)
-    targets = [_targets(examples, chosen.reference)[examples.judged] for examples, chosen in questions]
+    targets = [_targets(examples, chosen.reference)[examples.tested] for examples, chosen in questions]
     risk = RISK / (depths - 1)  # the depths share it, since the best of them is taken
     for blocks in range(2, depths + 1):
         at_depth = []
         for (examples, chosen), probes in zip(
             questions, fit_probes(state_means[:, :blocks], targets, split), strict=True
         ):
-            candidate = calibrated(probes, examples.truth(chosen.reference)[examples.judged], split)
+            candidate = calibrated(probes, examples.truth(chosen.reference)[examples.tested], split)
             at_depth.append(_with_shortcut(examples, chosen, candidate, familiarity, familiar, tolerance, risk))
         yield at_depth
 
@@ -97,13 +97,13 @@ def _with_shortcut(
 ) -> ChosenChain:
     state_means = examples.parent.state_means[examples.rows]
     logits, familiar = candidate.readout(state_means), familiarity.knows(state_means)
-    logits[examples.judged], familiar[examples.judged] = candidate.held_out, held_out_familiar
-    sureness, if_sure = confidence(logits), np.where(familiar[:, None], logits, chosen.logits)
-    threshold = examples.safe_threshold(sureness, if_sure, chosen.logits, chosen.reference, tolerance, risk)
+    logits[examples.tested], familiar[examples.tested] = candidate.held_out, held_out_familiar
+    confidences, if_sure = confidence(logits), np.where(familiar[:, None], logits, chosen.logits)
+    threshold = examples.safe_threshold(confidences, if_sure, chosen.logits, chosen.reference, tolerance, risk)
     if threshold is None:
         return chosen
     shortcut = Shortcut(candidate.readout, familiarity, threshold, LONGER_STATES * int(examples.state_tokens.max()))
-    taken = familiar & (sureness >= threshold)
+    taken = familiar & (confidences >= threshold)
     return replace(
         chosen,
         chain=chosen.chain._replace(shortcut=shortcut),

@@ -8,15 +8,15 @@ from kev_mlx.evaluation.bootstrap import Difference, Estimate, differences, esti
 from kev_mlx.evaluation.metrics import overall
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.threshold import share_interval
+from kev_mlx.fitted.readouts import Mask
 from kev_mlx.fitting.chains import ChosenChain, Examples
-from kev_mlx.fitting.readouts import Mask
 from kev_mlx.result import Doubles, softmax
 
 METRICS = ("acc", "exp_neg_macro_nll")
 Method = Literal["unchanged", "temperature", "correction"]
 
 
-class Change(NamedTuple):
+class MetricChange(NamedTuple):
     before: Estimate
     after: Estimate
     difference: Difference
@@ -28,7 +28,7 @@ class QuestionSummary:
     rows: int
     labels: int
     method: Method  # of the parent's answers
-    metrics: dict[str, Change]  # from the unfitted parent to the whole chain; empty with no labels
+    metrics: dict[str, MetricChange]  # from the unfitted parent to the whole chain; empty with no labels
     shortcut_share: Estimate | None  # None if it has no shortcut
     escalated_share: Estimate | None
     tolerance_bounds: Literal["accuracy", "changed answers"]
@@ -66,17 +66,17 @@ def summarize_question(scored: Sequence[ScoredQuestion], examples: Examples, cho
         shortcut_share=_share(chosen.shortcut_rows) if chain.shortcut else None,
         escalated_share=_share(chosen.escalated_rows) if chain.larger else None,
         tolerance_bounds="accuracy" if examples.by_accuracy else "changed answers",
-        harm=float(examples.harm(chosen.logits, chosen.reference)[examples.judged].mean()),
+        harm=float(examples.harm(chosen.logits, chosen.reference)[examples.tested].mean()),
     )
 
 
-def _changes(before: list[ScoredQuestion], logits: Doubles) -> dict[str, Change]:
+def _changes(before: list[ScoredQuestion], logits: Doubles) -> dict[str, MetricChange]:
     if not before:
         return {}
     after = [replace(row, probabilities=p.tolist()) for row, p in zip(before, softmax(logits), strict=True)]
     statistics = overall(before), overall(after)
     (old, new), changes = estimate(before, statistics), differences(before, *statistics)
-    return {name: Change(old[name], new[name], changes[name]) for name in METRICS if name in changes}
+    return {name: MetricChange(old[name], new[name], changes[name]) for name in METRICS if name in changes}
 
 
 def _share(rows: Mask) -> Estimate:

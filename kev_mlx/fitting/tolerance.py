@@ -5,11 +5,12 @@ from statistics import NormalDist
 
 import numpy as np
 
+from kev_mlx.evaluation.metrics import cuts
 from kev_mlx.fitting.regression import Integers
 from kev_mlx.result import Doubles
 
 RISK = 0.05  # that the true harm is over the tolerance
-# A rare answer could vanish within the tolerance, so no answer may lose more than this share of its rows, or count.
+# A rare answer could vanish within the tolerance, so none may lose more rows than the larger of these allows.
 MOST_LOST_SHARE = 0.25
 MOST_LOST_ROWS = 2
 
@@ -36,11 +37,11 @@ def lowest_safe_threshold(
         counts: Doubles = np.maximum(0, passed.sum() + (taken - passed)[order].cumsum())
         return counts
 
-    ends = np.flatnonzero(np.diff(confidence[order], append=-1))  # a threshold cannot part equal values
+    ends = cuts(confidence[order])
     scores = _score(count(1)[ends], count(-1)[ends], weights.sum(), tolerance)
     lost = (np.eye(truth.max() + 1)[truth] * (harm - harm_otherwise)[:, None])[order].cumsum(0)[ends]  # [ends, K]
-    spares_all = (lost <= np.maximum(MOST_LOST_ROWS, MOST_LOST_SHARE * np.bincount(truth))).all(1)
-    safe = ends[np.logical_and.accumulate((scores <= NormalDist().inv_cdf(risk)) & spares_all)]
+    keeps_every_option = (lost <= np.maximum(MOST_LOST_ROWS, MOST_LOST_SHARE * np.bincount(truth))).all(1)
+    safe = ends[np.logical_and.accumulate((scores <= NormalDist().inv_cdf(risk)) & keeps_every_option)]
     return float(confidence[order][safe[-1]]) if len(safe) else None
 
 
@@ -53,6 +54,7 @@ def _score(spoilt: Doubles, mended: Doubles, rows: float, tolerance: float) -> D
     """Tango's (1998) score statistic for a difference of paired shares: standard errors above the tolerance."""
     linear = (2 * rows - spoilt + mended) * tolerance - spoilt - mended
     variance = tolerance * (1 - tolerance)
-    mended_share = (np.sqrt(linear**2 + 8 * rows * mended * variance) - linear) / (4 * rows)  # the likeliest, if on it
+    # The likeliest share of mended answers, if the harm were exactly the tolerance.
+    mended_share = (np.sqrt(linear**2 + 8 * rows * mended * variance) - linear) / (4 * rows)
     score: Doubles = (spoilt - mended - rows * tolerance) / np.sqrt(rows * (2 * mended_share + variance))
     return score

@@ -60,12 +60,12 @@ def _print_question(question: QuestionSummary, summary: FitSummary) -> None:
         layers = f"{summary.shortcut_depth} of {summary.layers} layers"
         print_text(f"A shortcut, the state alone through {layers}, answers {_estimate(share, '.0%')}.")
     elif summary.fast:
-        judged = question.labels if question.tolerance_bounds == "accuracy" else question.rows
+        tested = question.labels if question.tolerance_bounds == "accuracy" else question.rows
         needed = f"It takes at least {summary.rows_for_a_shortcut:,} rows to show that one is safe"
-        reason = needed if judged < summary.rows_for_a_shortcut else "None is both safe and worth its time"
+        reason = needed if tested < summary.rows_for_a_shortcut else "None is both safe and worth its time"
         print_text(f"No shortcut. {reason}, at a --tolerance of {summary.tolerance:g}.")
     if share := question.escalated_share:
-        why = f" {summary.parent} is not shown to be safe on enough rows to save time." * (share.value == 1)
+        why = f" {summary.parent} is not shown to be safe on enough rows to save time." if share.value == 1 else ""
         print_text(f"{summary.larger} answers {_estimate(share, '.0%')}.{why}")
     elif summary.larger:
         print_text(f"Nothing goes to {summary.larger}: without it the answers stay within the tolerance.")

@@ -16,8 +16,8 @@ from kev_kernels.ops import OPS
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.engine.thread import schedule
 from kev_mlx.errors import BusyError, CheckpointError, KevError, ModelError
-from kev_mlx.fitting.folder import FittedQuestion, read_fit, write_fit
-from kev_mlx.fitting.readouts import ModelStage
+from kev_mlx.fitted.folder import FittedQuestion, read_fit, write_fit
+from kev_mlx.fitted.readouts import ModelStage
 from tests.fitting.material import OTHER, QUESTIONS, ROWS, TEXTS, assert_same, results
 from tests.support import golden
 from tests.support.emulator import running_metal

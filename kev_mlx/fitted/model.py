@@ -12,8 +12,8 @@ import numpy as np
 
 from kev_mlx.engine import Engine, Outcome
 from kev_mlx.engine.futures import Chained
-from kev_mlx.fitting.folder import Fit, FittedQuestion, wording
-from kev_mlx.fitting.readouts import Chain, ModelStage, confidence, model_features
+from kev_mlx.fitted.folder import Fit, FittedQuestion, wording
+from kev_mlx.fitted.readouts import Chain, ModelStage, confidence, model_features
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.encoder import Branch, Pooling, Prompt
 from kev_mlx.protocol.render import RenderedQuestion
@@ -22,7 +22,7 @@ from kev_mlx.protocol.response import Stage
 from kev_mlx.result import Doubles, PreparedRequest, Result
 
 
-class _Known(NamedTuple):
+class _KnownQuestion(NamedTuple):
     """A fitted question. A model always reads its options in the fitted order."""
 
     chain: Chain
@@ -31,7 +31,7 @@ class _Known(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _NextPass:
     engine: Engine
     prompt: Prompt
 
@@ -41,7 +41,7 @@ class _Pass:
 
 @dataclass(frozen=True)
 class FittedRequest(PreparedRequest):
-    known: dict[str, _Known]
+    known: dict[str, _KnownQuestion]
     larger_prompt: Prompt | None  # the state in the larger model's tokens, if a question may go there
 
 
@@ -82,8 +82,8 @@ class FittedKev(Kev):
 
     def submit(self, requests: Sequence[PreparedRequest], queue_limit: int | None = None) -> list[Future[Result]]:
         """The first passes are queued together. A later one joins whatever is waiting when it becomes needed."""
-        routes = [self._route(request) for request in requests]
-        passes = [next(route) for route in routes]
+        runs = [self._run_stages(request) for request in requests]
+        passes = [next(run) for run in runs]
         futures: dict[int, Future[Outcome]] = {}
         try:
             for engine in self.engines:
@@ -93,7 +93,7 @@ class FittedKev(Kev):
             for future in futures.values():
                 future.cancel()
             raise
-        return [Chained(futures[index], route).future for index, route in enumerate(routes)]
+        return [Chained(futures[index], run).future for index, run in enumerate(runs)]
 
     def _prepared(
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]
@@ -106,17 +106,17 @@ class FittedKev(Kev):
             self._models[-1].engine.prefetch(larger_prompt)
         return FittedRequest(request, questions, orders, prompt, self.encoder, known, larger_prompt)
 
-    def _route(self, request: PreparedRequest) -> Generator[_Pass, Outcome, Result]:
+    def _run_stages(self, request: PreparedRequest) -> Generator[_NextPass, Outcome, Result]:
         """Yields each pass that the request needs, and is sent its outcome."""
         if not isinstance(request, FittedRequest):
             request = self._prepared(request.request, request.questions, request.orders)
-        answers = _Answers(request, self.temperature)
+        answers = _AnswersSoFar(request, self.temperature)
         yield from self._try_shortcuts(request, answers)
         yield from self._ask_parent(request, answers)
         yield from self._ask_larger(request, answers)
         return FittedResult(request, answers.cost, self.temperature, None, answers.stages, answers.logits)
 
-    def _try_shortcuts(self, request: FittedRequest, answers: "_Answers") -> Generator[_Pass, Outcome, None]:
+    def _try_shortcuts(self, request: FittedRequest, answers: "_AnswersSoFar") -> Generator[_NextPass, Outcome, None]:
         shortcuts = {
             name: shortcut
             for name, known in request.known.items()
@@ -125,14 +125,14 @@ class FittedKev(Kev):
         if not shortcuts:
             return
         # The branches do not run, but they count against the queue's limit, since they may have to.
-        outcome = yield _Pass(self.engine, replace(request.prompt, pooling=self._shortcut_pooling))
+        outcome = yield _NextPass(self.engine, replace(request.prompt, pooling=self._shortcut_pooling))
         answers.add_cost(outcome)
         assert outcome.state_means is not None
         for name, shortcut in shortcuts.items():
             if shortcut.accepts(outcome.state_means, logits := shortcut.readout(outcome.state_means)):
                 answers.give(name, logits, "shortcut")
 
-    def _ask_parent(self, request: FittedRequest, answers: "_Answers") -> Generator[_Pass, Outcome, None]:
+    def _ask_parent(self, request: FittedRequest, answers: "_AnswersSoFar") -> Generator[_NextPass, Outcome, None]:
         """One pass for the fitted questions that are left, and for all the others as the request has them."""
         stages = {name: stage for name, known in answers.open_questions() if (stage := known.chain.parent)}
         others = {name: orders for name, orders in request.orders.items() if name not in request.known}
@@ -145,7 +145,7 @@ class FittedKev(Kev):
         for name in others:
             answers.logits[name], answers.stages[name] = result.logits[name], "parent"
 
-    def _ask_larger(self, request: FittedRequest, answers: "_Answers") -> Generator[_Pass, Outcome, None]:
+    def _ask_larger(self, request: FittedRequest, answers: "_AnswersSoFar") -> Generator[_NextPass, Outcome, None]:
         stages = {name: stage for name, known in answers.open_questions() if (stage := known.chain.larger)}
         if stages and request.larger_prompt:
             yield from self._ask(1, request, replace(request.larger_prompt, branches=[]), {}, stages, answers)
@@ -157,15 +157,15 @@ class FittedKev(Kev):
         prompt: Prompt,
         orders: dict[str, list[list[int]]],
         stages: Mapping[str, ModelStage],
-        answers: "_Answers",
-    ) -> Generator[_Pass, Outcome, Result]:
+        answers: "_AnswersSoFar",
+    ) -> Generator[_NextPass, Outcome, Result]:
         """Add fitted questions to a prompt for the parent (0) or the larger model (1), and keep its sure answers."""
         model, reference = self._models[number], self.fit.larger if number and self.fit.larger else self.fit.parent
         branches = [*prompt.branches, *(request.known[name].branches[number] for name in stages)]
         # Every pass pools, so that whatever it leaves in the prefix cache serves every later one.
         prompt = replace(prompt, branches=branches, wants_hidden=True, pooling=Pooling(reference.pooled_depths))
         orders = orders | {name: [list(range(len(request.known[name].positions)))] for name in stages}
-        outcome = yield _Pass(model.engine, prompt)
+        outcome = yield _NextPass(model.engine, prompt)
         answers.add_cost(outcome)
         assert outcome.state_means is not None
         asked = PreparedRequest(request.request, request.questions, orders, prompt, model.encoder)
@@ -179,7 +179,7 @@ class FittedKev(Kev):
 
 
 @dataclass
-class _Answers:
+class _AnswersSoFar:
     """One request's, so far."""
 
     request: FittedRequest
@@ -188,7 +188,7 @@ class _Answers:
     stages: dict[str, Stage] = field(default_factory=dict)
     cost: Outcome = field(default_factory=Outcome)
 
-    def open_questions(self) -> list[tuple[str, _Known]]:
+    def open_questions(self) -> list[tuple[str, _KnownQuestion]]:
         return [(name, known) for name, known in self.request.known.items() if name not in self.stages]
 
     def give(self, name: str, logits: Doubles, stage: Stage) -> None:
@@ -203,6 +203,6 @@ class _Answers:
         self.cost.queue_seconds += outcome.queue_seconds
 
 
-def _known(fitted: FittedQuestion, models: Sequence[Kev]) -> _Known:
+def _known(fitted: FittedQuestion, models: Sequence[Kev]) -> _KnownQuestion:
     branches = [model.encoder.encode("", {"": fitted.question}).branches[0] for model in models]
-    return _Known(fitted.chain, {key: index for index, key in enumerate(fitted.question.keys)}, branches)
+    return _KnownQuestion(fitted.chain, {key: index for index, key in enumerate(fitted.question.keys)}, branches)

@@ -48,16 +48,16 @@ class Familiarity(NamedTuple):
     mean: Floats  # [H]
     spread: Floats  # [H]
     directions: Floats  # [H, rank], orthonormal
-    limits: Floats  # [2]: the most of each kind of `strangeness` that a familiar state has
+    limits: Floats  # [2]: the most of each kind of `novelty` that a familiar state has
 
-    def strangeness(self, state_means: Floats) -> Floats:
+    def novelty(self, state_means: Floats) -> Floats:
         """[..., 2]: the squared distance from the mean, and the share of it that lies outside the directions."""
         offset = (state_means[..., FAMILIARITY_BLOCK, :] - self.mean) / self.spread
         inside, whole = np.square(offset @ self.directions).sum(-1), np.square(offset).sum(-1)
         return np.stack([whole, 1 - inside / np.maximum(whole, 1e-12)], -1)
 
     def knows(self, state_means: Floats) -> Mask:
-        return np.asarray((self.strangeness(state_means) <= self.limits).all(-1))
+        return np.asarray((self.novelty(state_means) <= self.limits).all(-1))
 
 
 class Shortcut(NamedTuple):

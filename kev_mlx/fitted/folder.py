@@ -17,7 +17,7 @@ from kev_convert.formats.reading import damaged, read_json, require
 from kev_convert.store.origin import FIT
 from kev_mlx.engine.memory import Floats
 from kev_mlx.errors import CheckpointError
-from kev_mlx.fitting.readouts import Chain
+from kev_mlx.fitted.readouts import Chain
 from kev_mlx.protocol.render import RenderedQuestion
 
 FORMAT_VERSION = 1
