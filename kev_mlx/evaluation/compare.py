@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from kev_mlx.clients import Options, split_options
-from kev_mlx.clients.client import Reply
+from kev_mlx.clients.client import Client, Reply
 from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import answer_records, identify, score_reply
@@ -56,39 +56,40 @@ def compare(
     if data is None and (not all(map(_is_saved, given)) or any(any(own.values()) for own in readings)):
         raise KevError("Anything but two saved runs needs the requests too. Name their file first.")
     answered = [_saved_side(answers) if _is_saved(answers) else None for answers in given]
-    datasets: list[Dataset] = []
-    if data is not None:
-        rows = list(data) if isinstance(data, Iterator) else data
-        read = read_labelled if any(answered) else read_records  # a saved run holds only labelled questions
-        datasets = [
-            first := read(rows, **readings[0]),
-            first if readings[0] == readings[1] else read(rows, **readings[1]),
-        ]
-        # Refuse sides that cannot be paired before a model runs.
+    datasets = [] if data is None else _read_for_both(data, *readings, labelled_only=any(answered))
+    if datasets:
         seen = frozenset(found for side in answered if side for found in side.seen)
-        asked = [side.scored if side else _blank(own) for side, own in zip(answered, datasets, strict=True)]
-        paired(*(only_new(scored, seen) for scored in asked))
+        asked = [side.scored if side else _as_guesses(own) for side, own in zip(answered, datasets, strict=True)]
+        paired(*(only_new(scored, seen) for scored in asked))  # refuses sides that differ before a model runs
         if saved := answered[0]:  # its lines are those of the file as it was
-            renumbered = paired(only_new(_blank(first), seen), only_new(saved.scored, seen))[1]
+            renumbered = paired(only_new(_as_guesses(datasets[0]), seen), only_new(saved.scored, seen))[1]
             answered[0] = saved._replace(scored=renumbered)
 
     with ExitStack() as opened:
         client = None
         for index, dataset in enumerate(datasets):
-            if answered[index]:
-                continue
             if given[index]:
-                answered[index] = _recorded_side(given[index], dataset)
+                answered[index] = answered[index] or _recorded_side(given[index], dataset)
                 continue
             if client is None or askings[0] != askings[1]:
                 opened.close()  # or two models would be in memory at once
                 client = opened.enter_context(open_client(**askings[index]))
-            only_new(dataset, client.seen.all)  # refuses before the work if there are none
-            scored, identity = answer_records(client, dataset.name, dataset), identify(client, dataset)
-            name = identity["model"] + _wording_note(readings[index], readings[1 - index])
-            answered[index] = AnsweredSide(name, scored, identity["fingerprint"], identity["demo"], client.seen.all)
-    first_side, second_side = (side for side in answered if side)
-    return compare_sides(first_side, second_side, threshold, macro=not micro, records=datasets[0] if datasets else ())
+            answered[index] = _model_side(client, dataset, _wording_note(readings[index], readings[1 - index]))
+    first, second = (side for side in answered if side)
+    return compare_sides(first, second, threshold, macro=not micro, records=datasets[0] if datasets else ())
+
+
+def _read_for_both(data: Data, first: ReadOptions, second: ReadOptions, *, labelled_only: bool) -> list[Dataset]:
+    """A saved run holds only labelled questions, so beside one the others are left out."""
+    rows, read = list(data) if isinstance(data, Iterator) else data, read_labelled if labelled_only else read_records
+    dataset = read(rows, **first)
+    return [dataset, dataset if first == second else read(rows, **second)]
+
+
+def _model_side(client: Client, dataset: Dataset, note: str) -> AnsweredSide:
+    only_new(dataset, client.seen.all)  # refuses before the work if there are none
+    scored, identity = answer_records(client, dataset.name, dataset), identify(client, dataset)
+    return AnsweredSide(identity["model"] + note, scored, identity["fingerprint"], identity["demo"], client.seen.all)
 
 
 def _as_options(side: object) -> dict[str, Any]:
@@ -118,8 +119,8 @@ def _recorded_side(answers: str | Path, dataset: Dataset) -> AnsweredSide:
     return AnsweredSide(f"{name} ({excerpt(', '.join(models), 200)})" if models else name, scored)
 
 
-def _blank(dataset: Dataset) -> list[ScoredQuestion]:
-    """The questions as if every option were as likely."""
+def _as_guesses(dataset: Dataset) -> list[ScoredQuestion]:
+    """The questions answered uniformly, so that they can be paired before any model runs."""
     return [
         one
         for record in dataset

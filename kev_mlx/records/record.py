@@ -49,8 +49,9 @@ def new_record(
     questions: dict[str, RenderedQuestion],
     labels: dict[str, Label],
     name: Any,
-    cells: dict[str, Any] | None = None,
+    cells: dict[str, Any],
 ) -> Record:
+    """`data` gives the row's `_meta` and any logged response, and `name` its own id."""
     meta = _meta(data)
     position = f"custom/{index}"  # counts records and not lines, so that a blank line changes no fold
     return Record(
@@ -64,7 +65,7 @@ def new_record(
         variant=_name("_meta.variant", meta.get("variant"), "clean"),
         digest=digest([render(request.state, ("state",)), sorted(questions.items())]),
         key=_name("_meta.id", meta.get("id"), position),
-        cells=cells or {},
+        cells=cells,
         response=data if "answers" in data else data.get("response"),
     )
 

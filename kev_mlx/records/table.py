@@ -42,7 +42,7 @@ class Table:
         self.source = InputFile(data, options.get("encoding")) if isinstance(data, str | Path) else None
         self.name = self.source.name if self.source else "the rows"
         self.files = [self.source.path] if self.source else []
-        self.template = None if questions is None else read_questions(questions)
+        self.template = None if questions is None else read_questions(questions)  # a request with no state
         self.questions = render_questions(self.template.questions) if self.template else {}
 
         given = [*columns, *labels.values(), *([id_column] if id_column else [])]
@@ -62,7 +62,7 @@ class Table:
         chosen = list(dict.fromkeys(self._find(column, required=True) or "" for column in columns))
         # Objects that have a `state` are requests without their questions, and their other keys are not columns.
         self.flat = bool(self.sheet or chosen or (self.questions and not {"state", "request"} & {*self.columns}))
-        self.state_columns = chosen or self._unclaimed_columns()
+        self.state_columns = chosen or self._default_columns()
         self.chose_columns = bool(chosen)
         self.whole_rows = False  # a resumed batch of format 1 sets it: the state is an object even for one column
 
@@ -104,23 +104,31 @@ class Table:
     def _record(self, data: Mapping[str, Any], cells: dict[str, Any], index: int, line: int, use: LabelUse) -> Record:
         if not self.flat and isinstance(data.get("request"), dict):  # a log of requests and their responses
             data = {**data, **data["request"]}
+        request = self._request(data, cells)
+        questions = self.questions or render_questions(request.questions)
+        if use == "ignored":
+            labels = {}
+        elif self.template:
+            labels = self._labels(data)
+        else:
+            labels = request_labels(data, questions, required=use == "required")
+        name = cell_value(data.get(self.id_column)) if self.id_column else read_id(data)
+        if self.template and isinstance(name, str):
+            name = name.strip()
+        if self.flat:  # a column named `response` or `answers` is no logged response
+            data = {} if self.sheet else {"_meta": data.get("_meta")}
+        return new_record(data, index, line, request, questions, labels, name, cells)
+
+    def _request(self, data: Mapping[str, Any], cells: dict[str, Any]) -> Request:
         if self.template is None:
             if "state" not in data and "questions" not in data:
                 raise KevError("Not a request with a state and questions. Rows with columns need --questions FILE")
-            questions = render_questions((request := Request.parse(data)).questions)
-            labels = {} if use == "ignored" else request_labels(data, questions, required=use == "required")
-            return new_record(data, index, line, request, questions, labels, read_id(data), cells)
+            return Request.parse(data)
         if not self.sheet and isinstance(data.get("questions"), dict):
             raise KevError("The line has questions of its own, and --questions gives others")
         if self.flat:
-            request = self.template.model_copy(update={"state": self._state(cells)})
-        else:
-            request = Request.parse({**data, "questions": self.template.questions})
-        labels = {} if use == "ignored" else self._labels(data)
-        name = cell_value(data.get(self.id_column)) if self.id_column else read_id(data)
-        extras = {"_meta": data.get("_meta")} if self.flat else data
-        name = name.strip() if isinstance(name, str) else name
-        return new_record({} if self.sheet else extras, index, line, request, self.questions, labels, name, cells)
+            return self.template.model_copy(update={"state": self._state(cells)})
+        return Request.parse({**data, "questions": self.template.questions})
 
     def _state(self, cells: dict[str, Any]) -> Any:
         state = {name: cell.strip() if isinstance(cell := cells[name], str) else cell for name in self.state_columns}
@@ -129,6 +137,7 @@ class Table:
             raise EmptyRowError("The state's columns are empty" if several else f"The column {min(state)!r} is empty")
         if len(state) == 1 and not self.whole_rows:
             return state[self.state_columns[0]]
+        # A column with no heading, such as a note beside the table, counts only where it is filled.
         return {name: cell for name, cell in state.items() if cell or not name.startswith("column ")}
 
     def _labels(self, data: Mapping[str, Any]) -> dict[str, Label]:
@@ -154,17 +163,17 @@ class Table:
     def _header(self) -> str:
         return f"{self.name}, line {self.sheet.header.line}: The header" if self.sheet else self.name
 
-    def _unclaimed_columns(self) -> list[str]:
+    def _default_columns(self) -> list[str]:
         """All but the id and whatever would give an answer away: a label, or a column that `batch` wrote."""
-        claimed, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(normalized, self.questions)}
+        left_out, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(normalized, self.questions)}
         if {"line", "error"} <= {*self.columns}:
             answered = {name.removesuffix(".answer") for name in self.columns if name.endswith(".answer")}
-            claimed |= {name for name in self.columns if name.rpartition(".")[0] in answered}
-            claimed |= {"line", "error"} if answered else set()
+            left_out |= {name for name in self.columns if name.rpartition(".")[0] in answered}
+            left_out |= {"line", "error"} if answered else set()
         return [
             name
             for name in self.columns
-            if name not in claimed and not asked & {normalized(name), normalized(name).rpartition(".")[0]}
+            if name not in left_out and not asked & {normalized(name), normalized(name).rpartition(".")[0]}
         ]
 
 
