@@ -12,6 +12,7 @@ from kev_mlx.fitting.correction import FEWEST_ROWS
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Question
 from kev_mlx.records.dataset import Dataset
+from kev_mlx.records.files import at_line
 from kev_mlx.records.record import Record
 
 MOST_ROWS = 4_000  # of one question; the time to solve grows with their cube
@@ -50,6 +51,8 @@ def repeated_questions(dataset: Dataset, *, labelled_only: bool) -> list[Repeate
         for name, rendered in record.questions.items():
             new = RepeatedQuestion(name, record.request.questions[name], rendered)
             by_state = found.setdefault(wording(rendered), new).by_state
+            if (twin := by_state.get(state)) and twin.record is record:
+                _require_same_label(dataset.name, twin, Occurrence(record, name))
             if name in record.labels and (state not in by_state or by_state[state].label is None):
                 by_state[state] = Occurrence(record, name)
             elif not labelled_only:
@@ -67,6 +70,13 @@ def repeated_questions(dataset: Dataset, *, labelled_only: bool) -> list[Repeate
     for question in questions:
         _keep_a_sample(question)
     return questions
+
+
+def _require_same_label(data: str, first: Occurrence, second: Occurrence) -> None:
+    """A model never sees a question's id, so one of the two would be answered with the other's fit."""
+    if first.label is not None and second.label not in (None, first.label):
+        cause = f"{first.name!r} and {second.name!r} are worded alike but labelled differently. Give each its own"
+        raise KevError(at_line(data, first.record.line, f"{cause} instructions."))
 
 
 def _keep_a_sample(question: RepeatedQuestion) -> None:

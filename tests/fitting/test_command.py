@@ -187,3 +187,10 @@ def test_a_locally_calibrated_parent_is_followed_and_is_another_parent(tmp_path)
     description.write_text(description.read_text().replace(json.dumps(str(tmp_path / "parent")), '"demo"'))
     with pytest.raises(CheckpointError, match="not the model that"):
         kev_mlx.load(tmp_path / "fit")
+
+
+def test_questions_that_differ_only_in_their_ids_are_not_given_one_fit(demo, tmp_path):
+    rows = [{"text": text, "urgent": "yes", "spam": "no"} for text in TEXTS[:30]]
+    questions = {"urgent": {"type": "noul"}, "spam": {"type": "noul"}}
+    with pytest.raises(KevError, match="'urgent' and 'spam' are worded alike"):
+        kev_mlx.fit(rows, tmp_path / "out", model=demo, questions=questions)
