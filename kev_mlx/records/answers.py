@@ -56,4 +56,4 @@ def read_answers(path: Path, dataset: Dataset) -> Dataset:
 def _was_written_for(path: Path, dataset: Dataset) -> bool:
     """Outputs of format 1 have no digests, but their job names the very file of requests."""
     job = read_object(job_file(path)) if job_file(path).exists() else {}
-    return job.get("input") in map(sha256, dataset.files) and job.get("questions") == digest({})
+    return job.get("input") in [sha256(file) for file in dataset.files] and job.get("questions") == digest({})
