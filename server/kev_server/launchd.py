@@ -6,13 +6,14 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
-from ipaddress import ip_address
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 from xml.parsers.expat import ExpatError
 
 from kev_convert.files import new_file
 from kev_mlx.errors import KevError
-from kev_server.config import PORT, Address, read_key
+from kev_server.config import HOST, PORT, Address, read_key
 from kev_server.listening import listen, url_of
 
 LABEL = "local.kev-mlx"
@@ -34,21 +35,36 @@ class LaunchAgent:
 
     @property
     def key(self) -> str | None:
-        return read_key(self.key_file) if self.key_file.exists() else None
+        """The installed job's key. A plist that was written by hand holds it as a variable."""
+        if self.key_file.exists():
+            return read_key(self.key_file)
+        return self._job().get("EnvironmentVariables", {}).get("KEV_API_KEY") or None
+
+    def key_to_keep(self) -> str | None:
+        """`key`, for the job that replaces this one. A server that had a key must never come back open."""
+        text = self.plist.read_bytes() if self.plist.exists() else b""
+        if not self.key and (b"--key-file" in text or (b"KEV_API_KEY" in text and not self._job())):
+            raise KevError(f"The key of the job in {self.plist} cannot be read. Set KEV_API_KEY, or add --no-key.")
+        return self.key
+
+    @property
+    def address(self) -> Address:
+        """Where the installed job listens, as far as its plist says."""
+        arguments = self._job().get("ProgramArguments", [])
+        options = dict(pairwise(word for argument in arguments for word in str(argument).split("=", 1)))
+        port = options.get("--port", "")
+        return Address(options.get("--host", HOST), int(port) if port.isdecimal() else PORT)
 
     @property
     def url(self) -> str | None:
         """Where this machine reaches the installed server."""
+        if not self._job():
+            return None
         try:
-            arguments = plistlib.loads(self.plist.read_bytes())["ProgramArguments"]
-        except (FileNotFoundError, ValueError, KeyError, ExpatError):  # installing again mends a damaged one
+            host, port, *_ = self.address.resolved[1]
+        except KevError:  # its --host is a name that this network does not know
             return None
-        options = dict(argument.partition("=")[::2] for argument in arguments)
-        if not (options.get("--host") and options.get("--port")):
-            return None
-        host = ip_address(Address(options["--host"], 0).resolved[1][0])
-        loopback = "::1" if host.version == 6 else "127.0.0.1"
-        return url_of(loopback if host.is_unspecified else str(host), int(options["--port"]))
+        return url_of({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
     def key_for(self, url: str) -> str | None:
         """The stored key, which goes to no other server."""
@@ -61,7 +77,7 @@ class LaunchAgent:
     def install(self, command: Sequence[str], address: Address, key: str | None) -> None:
         """Run `command`, a `kev-mlx serve` without its address and key, in place of any that was installed before."""
         # Otherwise launchd would restart the server for ever, each time to find its port taken.
-        if not (self.is_loaded() and (self.url or f":{PORT}").endswith(f":{address.port}")):
+        if not (self.is_loaded() and self.address.port == address.port):
             listen(address).close()
         self._stop()
         arguments = [*command, f"--host={address.host}", f"--port={address.port}"]
@@ -95,6 +111,13 @@ class LaunchAgent:
         self.plist.unlink(missing_ok=True)
         self.key_file.unlink(missing_ok=True)
         return was_there
+
+    def _job(self) -> dict[str, Any]:
+        """Empty if the plist is missing or damaged. Installing again mends a damaged one."""
+        try:
+            return dict(plistlib.loads(self.plist.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError, ExpatError):
+            return {}
 
     def _stop(self) -> bool:
         """`bootout` can return before the job has gone, and until then `bootstrap` fails."""

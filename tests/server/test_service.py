@@ -132,6 +132,41 @@ def test_damaged_job_can_be_replaced(home, port):
     assert f":{port}" in service("install", "--model", "demo", "--port", port)
 
 
+def written_by_hand(home, port, key):
+    """A running job in the form that kev-mlx 0.1.0's manual gave."""
+    arguments = ["kev-mlx", "serve", "--model", "4b", "--port", str(port)]
+    earlier = {"Label": "local.kev-mlx", "ProgramArguments": arguments, "EnvironmentVariables": {"KEV_API_KEY": key}}
+    LaunchAgent().plist.parent.mkdir(parents=True)
+    LaunchAgent().plist.write_bytes(plistlib.dumps(earlier))
+    (home / "loaded").touch()
+
+
+@pytest.mark.parametrize("key", [KEY, ""])
+def test_job_written_by_hand_hands_over_its_key_and_its_port(home, port, key):
+    written_by_hand(home, port, key)
+    with socket.create_server(("127.0.0.1", port)):
+        service("install", "--model", "demo", "--port", port)
+    agent = LaunchAgent()
+    assert agent.key == (key or None) and KEY.encode() not in agent.plist.read_bytes()
+    assert (f"--key-file={agent.key_file}" in job()["ProgramArguments"]) == bool(key)
+
+
+@pytest.mark.parametrize("loss", ["damaged plist", "deleted key file"])
+def test_job_whose_key_is_lost_does_not_come_back_open(home, port, loss):
+    agent, install = LaunchAgent(), ("install", "--model", "demo", "--port", port)
+    written_by_hand(home, port, KEY)
+    if loss == "damaged plist":
+        agent.plist.write_bytes(agent.plist.read_bytes().replace(KEY.encode(), b"this&that"))
+    else:
+        service(*install)
+        agent.key_file.unlink()
+    before = agent.plist.read_bytes()
+    with pytest.raises(KevError, match="Set KEV_API_KEY, or add --no-key"):
+        service(*install)
+    assert agent.plist.read_bytes() == before and (home / "loaded").exists()
+    assert "with no key" in service(*install, "--no-key")
+
+
 def test_uninstall_removes_the_job_and_the_key(home, port, monkeypatch):
     monkeypatch.setenv("KEV_API_KEY", KEY)
     service("install", "--model", "demo", "--port", port)
