@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option, Typer
@@ -42,11 +41,10 @@ def install(
 
     Example: kev-mlx service install --model 4b
     """
-    from kev_convert.store.origin import locate
     from kev_mlx.loading import default_model, resolve_model
     from kev_mlx.settings import Settings
-    from kev_server.launchd import LaunchAgent, absolute, require_launchd
-    from kev_server.names import name_models
+    from kev_server.launchd import LaunchAgent, require_launchd
+    from kev_server.names import absolute, name_models
 
     require_launchd()
     agent, address, origins = LaunchAgent(), Address(host, port), tuple(allow_origin or ())
@@ -56,12 +54,11 @@ def install(
     for model in named.values():  # here, where progress and errors are seen; launchd would retry for ever in silence
         resolve_model(model, base, settings.dtype, bits)
 
-    folders = [model for model in named.values() if locate(model) == Path(model).expanduser().resolve()]
     options = {"queue-tokens": queue_tokens, "keep-alive": keep_alive, "dtype": dtype, "bits": bits, "orders": orders}
     command = [
         absolute(sys.argv[0]),
         "serve",
-        *(f"--model={absolute(model) if model in folders else model}" for model in named.values()),
+        *(f"--model={model}" for model in named.values()),
         *(f"--allow-origin={origin}" for origin in origins),
         *(f"--{name}={value}" for name, value in options.items() if value is not None),
         *([f"--base={absolute(base)}"] if base else []),

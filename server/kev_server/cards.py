@@ -1,19 +1,17 @@
 """What `/v1/models` says of each model. Nothing in it shows a local path."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from kev_convert import Check, CheckpointError
-from kev_convert.store.origin import HubId, locate
+from kev_convert import Check
 from kev_convert.store.releases import NOT_KEV
 from kev_kernels.device import on_gpu
 from kev_mlx.protocol.encoder import MAX_STATE_TOKENS
 from kev_server.models import ServedModel
-from kev_server.names import ALIASES
+from kev_server.names import ALIASES, is_hub_id
 
 
 class CacheCard(BaseModel):
@@ -85,7 +83,7 @@ def cards_of(models: Sequence[ServedModel]) -> Cards:
 
 def _card(name: str, model: ServedModel) -> Card:
     manifest, settings, temperature, fingerprint, stages = model.facts
-    base, readings = _public_base(manifest.base), model.readings()
+    base, readings = manifest.base if is_hub_id(manifest.base) else Path(manifest.base).name, model.readings()
     description = f"Kev pointer head on {base}, serving {model.name} at temperature {temperature:.2f}"
     return Card(
         name=name,
@@ -119,13 +117,6 @@ def _card(name: str, model: ServedModel) -> Card:
         stages=list(stages),
         loaded=bool(readings["loaded"]),
     )
-
-
-def _public_base(base: str) -> str:
-    with suppress(CheckpointError):
-        if isinstance(locate(base), HubId):
-            return base
-    return Path(base).name
 
 
 def _seconds(release_date: str) -> int:

@@ -15,6 +15,7 @@ from kev_convert.files import new_file
 from kev_mlx.errors import KevError
 from kev_server.config import HOST, PORT, Address, read_key
 from kev_server.listening import listen, url_of
+from kev_server.names import absolute
 
 LABEL = "local.kev-mlx"
 EXIT_SECONDS = 60  # from SIGTERM to SIGKILL, in which the requests in hand are answered
@@ -135,12 +136,7 @@ class LaunchAgent:
 def _variables() -> dict[str, str]:
     names = [name for name in os.environ if name.startswith("KEV_") and name not in NOT_COPIED]
     values = {name: value for name in (*names, *FOLDER_VARIABLES, *HUB_VARIABLES) if (value := os.environ.get(name))}
-    return values | {name: absolute(values[name]) for name in FOLDER_VARIABLES if name in values}
-
-
-def absolute(path: str | Path) -> str:
-    """launchd starts a job in /. A link is not followed: it names the model, and may be moved to a newer one."""
-    return str(Path(path).expanduser().absolute())
+    return values | {name: absolute(values[name]) for name in FOLDER_VARIABLES if name in values}  # a job starts in /
 
 
 def require_launchd() -> None:

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from kev_convert import RELEASES, Manifest, release_name
-from kev_convert.store.origin import locate
+from kev_convert.store.origin import HubId, locate
 from kev_mlx.errors import KevError
 
 ALIASES = ("kev-latest", "jev-latest")  # of the default model
@@ -15,7 +16,10 @@ MEANS_DEFAULT = re.compile(r"|(.*[/:.~]|typesafe[-_])?(kev-latest|jev([-_.:@].*)
 
 
 def name_models(models: Sequence[str]) -> dict[str, str]:
-    """Each model by the name that requests will use. Touches no network, so a mistyped one fails at once."""
+    """Each model by the name that requests will use. Touches no network, so a mistyped one fails at once.
+
+    A folder's path is made absolute. Otherwise, once it was deleted, `runs/mine` would be taken for a Hub id.
+    """
     named: dict[str, str] = {}
     for model in models:
         name = public_name(model)
@@ -24,17 +28,28 @@ def name_models(models: Sequence[str]) -> dict[str, str]:
                 f"Two models would answer to the name {name!r}. A folder is served under its own name: "
                 "rename it, or give a symbolic link with another name."
             )
-        named[name] = model
+        named[name] = absolute(model) if locate(model) == Path(model).expanduser().resolve() else model
     return named
 
 
 def public_name(model: str) -> str:
-    if isinstance(locate(model), Path):
-        return Path(os.path.abspath(Path(model).expanduser())).name  # noqa: PTH100  (a link keeps its own name)
+    if not is_hub_id(model):
+        return Path(os.path.abspath(os.path.expanduser(model))).name  # noqa: PTH100, PTH111  (a link keeps its name)
     if release := release_name(model):
         revision = model.partition("@")[2]
         return f"kev-{release}" if revision in ("", RELEASES[release].revision) else f"kev-{release}@{revision}"
     return model
+
+
+def is_hub_id(model: str) -> bool:
+    with suppress(KevError):  # it was a folder, which has been renamed or deleted
+        return isinstance(locate(model), HubId)
+    return False
+
+
+def absolute(path: str | Path) -> str:
+    """A link is not followed: it names the model, and may be moved to a newer one."""
+    return str(Path(path).expanduser().absolute())
 
 
 def is_release(wanted: str, name: str, manifest: Manifest) -> bool:

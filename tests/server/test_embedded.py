@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,13 @@ def test_mounted_app_keeps_its_guard_errors_and_metrics(kev):
 def test_mounted_app_without_a_key_refuses_other_sites(kev):
     response = TestClient(create_app(kev)).post(ANSWER, json=TICKET, headers={"origin": "https://example.com"})
     assert "other sites" in refusal(response, 403)
+
+
+def test_model_whose_folder_is_gone_can_still_be_served(converted, tmp_path):
+    folder = shutil.copytree(converted["qwen2-lora"], tmp_path / "triage")
+    with kev_mlx.load(folder) as kev:
+        shutil.rmtree(folder)
+        assert TestClient(create_app(kev)).post(ANSWER, json=TICKET).headers["x-kev-model"] == "triage"
 
 
 def test_one_transport_serves_every_client_without_a_connection(kev, monkeypatch):

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import asynccontextmanager
 from itertools import count
+from unittest.mock import Mock
 
 import httpx2
 import mlx.core as mx
@@ -215,6 +216,17 @@ async def test_bad_replacement_is_logged_and_the_old_model_serves(truth, convert
         assert [await caller.ask(number) for number in range(3)] == [OLD] * 3
         shutil.copytree(converted[NEW], live, dirs_exist_ok=True)
         await caller.until_answered_by(NEW)
+
+
+@pytest.mark.parametrize("name", ["runs/mine", "kev-4b"])
+async def test_deleted_folder_is_not_replaced_by_its_namesake_on_the_hub(truth, live, name, monkeypatch, caplog):
+    monkeypatch.chdir(live.parent)
+    monkeypatch.setattr("kev_convert.store.hub.open_repository", open_repository := Mock(side_effect=OSError))
+    shutil.copytree(live, name)
+    async with serving(truth, name) as caller:
+        shutil.rmtree(name)
+        await until(lambda: "Could not load" in caplog.text)
+        assert await caller.ask() == OLD and not open_repository.called
 
 
 async def test_overwritten_model_with_no_private_copy_is_replaced_unnoticed(truth, converted, live, monkeypatch):
