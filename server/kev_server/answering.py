@@ -90,18 +90,20 @@ def _tokenize(endpoint: Endpoint, body: bytes, kev: Kev) -> Tokenized:
 
 
 async def _unless_caller_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """Await `work`, or cancel it when the connection closes. Once the body is read, that is the only message left."""
-    task = asyncio.create_task(work)
+    """Await `work`, or cancel it when the connection closes. Call it once the body has been read."""
+    task, left = asyncio.create_task(work), False
 
     async def cancel_on_leaving() -> None:
-        await request.receive()
-        task.cancel()
+        nonlocal left
+        # An outer app's middleware may answer every `receive` with the body again.
+        if left := (await request.receive())["type"] == "http.disconnect":
+            task.cancel()
 
     watcher = asyncio.create_task(cancel_on_leaving())
     try:
         return await task
     except asyncio.CancelledError:
-        if watcher.done():
+        if left:
             raise ClientDisconnect from None
         raise
     finally:

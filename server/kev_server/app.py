@@ -52,6 +52,8 @@ def create_app(
     named = {public_name(models.manifest.source): models} if isinstance(models, Kev) else models
     if not named:
         raise KevError("Give create_app at least one model.")
+    if key == "":  # such as a variable that was not set
+        raise KevError("The key is empty. Give create_app a secret, or key=None to let in everyone.")
     pool = ModelPool([ServedModel(name) for name in named])
     app = build_app(Health(pool), Access(key=key, origins=tuple(allow_origins)), queue_tokens)
     for model in pool.models:

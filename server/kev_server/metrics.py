@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import mlx.core as mx
 import psutil
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -34,7 +34,6 @@ READINGS = [  # the metric, its key in a model's readings, and its meaning
 
 class Metrics(Collector):
     def __init__(self, pool: ModelPool) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._pool = pool
         self._registry = registry = CollectorRegistry()
         registry.register(self)

@@ -13,6 +13,7 @@ from threading import Event, Thread
 from types import FrameType
 
 import uvicorn
+from prometheus_client import disable_created_metrics
 from starlette.types import ASGIApp
 
 from kev_convert.store.releases import NOT_KEV
@@ -36,6 +37,7 @@ def run(pool: ModelPool, address: Address, access: Access, queue_tokens: int) ->
     with listen(address) as listener:
         url, health = url_of(*listener.getsockname()[:2]), Health(pool, starting=True)
         start_logging()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         _raise_file_limit()
         server = _uvicorn(build_app(health, access, queue_tokens))
         http = Thread(target=asyncio.run, args=(_serve(server, listener),), name="http", daemon=True)

@@ -12,8 +12,10 @@ import httpx2
 import openai
 import pytest
 import typesafe_sdk as sdk
+from prometheus_client import Counter
 from pydantic import BaseModel
 from starlette.applications import Starlette
+from starlette.requests import Request
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
@@ -60,6 +62,31 @@ def test_mounted_app_keeps_its_guard_errors_and_metrics(kev):
 def test_mounted_app_without_a_key_refuses_other_sites(kev):
     response = TestClient(create_app(kev)).post(ANSWER, json=TICKET, headers={"origin": "https://example.com"})
     assert "other sites" in refusal(response, 403)
+
+
+def test_empty_key_does_not_open_the_app(kev):
+    with pytest.raises(kev_mlx.KevError, match="key is empty"):
+        create_app(kev, key="")
+
+
+def test_middleware_that_replays_the_body_is_not_taken_for_a_caller_who_left(kev):
+    inner = create_app(kev)
+
+    async def outer(scope, receive, send):
+        body = await Request(scope, receive).body()
+
+        async def replay():
+            return {"type": "http.request", "body": body}
+
+        await inner(scope, replay, send)
+
+    assert_same(TestClient(outer).post(ANSWER, json=TICKET).json()["answers"], expected(kev))
+
+
+def test_outer_programs_own_metrics_are_left_as_they_are(kev):
+    create_app(kev)
+    [family] = Counter("orders", "Of the shop.", registry=None).collect()
+    assert [sample.name for sample in family.samples] == ["orders_total", "orders_created"]
 
 
 def test_model_whose_folder_is_gone_can_still_be_served(converted, tmp_path):
