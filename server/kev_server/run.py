@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -83,16 +82,24 @@ async def _serve(server: uvicorn.Server, listener: socket.socket) -> None:
 
 
 def _on_hangup(pool: ModelPool) -> None:
-    """SIGHUP asks for a reload. A terminal sends it too when it closes, and then it means stop, except under nohup."""
-    in_terminal = sys.stderr.isatty() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    """SIGHUP asks for a reload. A closing terminal sends it too, and then it means stop, except under nohup."""
+    nohup, hung_up = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN, False
+    terminals = [descriptor for descriptor in (0, 1, 2) if os.isatty(descriptor)]
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if in_terminal and not sys.stderr.isatty():
-            signal.raise_signal(signal.SIGTERM)
-        else:
-            pool.reload()
+        nonlocal hung_up
+        hung_up = True
+        pool.reload()
+
+    def stop_when_terminal_closes() -> None:
+        """The signal can come before the terminal has gone, and can come twice."""
+        while not hung_up or all(map(os.isatty, terminals)):
+            time.sleep(TICK_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     signal.signal(signal.SIGHUP, handle)
+    if terminals and not nohup:
+        Thread(target=stop_when_terminal_closes, name="terminal-watcher", daemon=True).start()
 
 
 def _on_signals(handler: Callable[[int, FrameType | None], object]) -> None:

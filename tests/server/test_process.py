@@ -155,6 +155,27 @@ def test_closing_its_terminal_stops_the_server(smallest):
             server.kill()
 
 
+def test_terminal_that_closes_after_its_signal_stops_a_server_that_logs_to_a_file(smallest, tmp_path):
+    (terminal, its_end), log = pty.openpty(), tmp_path / "log"
+    command = [*KEV_MLX, "serve", "--port", "0", *smallest]
+
+    def wait_for(words):
+        while words not in log.read_text():
+            assert server.poll() is None
+            time.sleep(0.05)
+
+    with log.open("w") as file, subprocess.Popen(command, stdin=its_end, stdout=file, stderr=file) as server:
+        try:
+            os.close(its_end)
+            wait_for("Ready on")
+            server.send_signal(signal.SIGHUP)
+            wait_for("Loaded qwen2-lora")
+            os.close(terminal)
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
+
+
 def test_clients_that_stall_are_dropped_and_cannot_keep_it_from_stopping(start_rigged):
     server = start_rigged(RIG_CONNECTION_SECONDS="1.5").ready()
     address = "127.0.0.1", server.port
