@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kev_convert
+from kev_convert.formats.precision import quantize
 import kev_mlx
 from kev_convert import RELEASES, CheckpointError, Precision, RandomModel, geometry_config, read_geometry
 from kev_convert.converted import mlx_lm_prefix
@@ -76,6 +77,18 @@ def test_quantizing_is_mlxs_and_spares_the_gates_and_the_embedding(bits, lora):
         np.testing.assert_array_equal(quantized.stored[f"{UP}.{part}"].read(), np.array(array))
     for name in ["embed_tokens", "layers.0.linear_attn.in_proj_a", "layers.0.linear_attn.in_proj_b"]:
         assert quantized.stored[f"{name}.weight"].dtype == np.float32
+
+
+@pytest.mark.parametrize("bits", [8, 6, 4])
+def test_quantizing_awkward_groups_is_mlxs_and_does_not_call_it(bits, lora, monkeypatch):
+    noise = np.random.default_rng(0).normal(size=(40, 192))
+    rows = [noise * size for size in (1e-30, 1e-8, 1e-6, 1, 1e30)]
+    rows += [abs(noise), -abs(noise), noise + 1000, noise.round(), np.sign(noise), noise * 0, noise * 0 + 3]
+    values = np.concatenate(rows).astype(np.float32)
+    expected = mx.quantize(mx.array(values), 64, bits, stream=mx.cpu)
+    assert [ours.tobytes() for ours in quantize(values, bits)] == [np.array(part).tobytes() for part in expected]
+    monkeypatch.delattr(mx, "array")  # a server converts on a thread that must not use MLX
+    assert lora.resolve(bits=bits).manifest.bits == bits
 
 
 @pytest.mark.parametrize("bits", [None, 6])

@@ -1,5 +1,6 @@
 """How each tensor is stored at a given precision."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -62,11 +63,7 @@ class Precision:
         """Rows of an fp32 tensor, as rows of each of its parts."""
         if not np.isfinite(values).all():
             raise CheckpointError(f"{name} holds values that are not finite: the checkpoint or its base is damaged.")
-        arrays = [values]
-        if self.bits and self.quantizes(name, values.shape):
-            import mlx.core as mx
-
-            arrays = [np.array(part) for part in mx.quantize(mx.array(values), GROUP_SIZE, self.bits, stream=mx.cpu)]
+        arrays = quantize(values, self.bits) if self.bits and self.quantizes(name, values.shape) else (values,)
         for (part, spec), array in zip(self.parts(name, values.shape).items(), arrays, strict=True):
             yield part, narrowed(part, array, spec)
 
@@ -74,6 +71,38 @@ class Precision:
         for name, shape in weights.geometry.tensor_shapes().items():
             for rows in row_blocks(shape):
                 yield from self.encode(name, weights.read(name, rows))
+
+
+def quantize(values: Array, bits: int) -> tuple[Array, Array, Array]:
+    """fp32 [N, K] -> packed values, scales and biases, exactly as `mx.quantize` gives them on the CPU.
+
+    It is in NumPy so that any thread can convert a model while the MLX thread answers with another.
+    """
+    groups, top = values.reshape(len(values), -1, GROUP_SIZE), np.float32(2**bits - 1)
+    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    # Level 0 is the value furthest from zero, and the step is adjusted so that zero falls on a level too.
+    from_low, step = -low > high, np.maximum((high - low) / top, np.float32(1e-7))
+    edge, step = np.where(from_low, low, high), np.where(from_low, step, -step)
+    steps_to_zero = np.rint(edge / step)
+    scales = np.divide(edge, steps_to_zero, out=step, where=steps_to_zero != 0)
+    biases = np.where(steps_to_zero != 0, edge, np.float32(0))
+    levels = groups - biases
+    levels /= scales
+    np.rint(levels, out=levels).clip(0, top, out=levels)
+    return _packed(levels.astype(np.uint8), bits).reshape(len(values), -1), scales[..., 0], biases[..., 0]
+
+
+def _packed(levels: Array, bits: int) -> Array:
+    """A stream of `bits`-bit values, the first in the lowest bits, as uint32."""
+    size = math.lcm(bits, 8) // 8  # the fewest bytes that hold whole values
+    columns = levels.reshape(-1, size * 8 // bits).T
+    packed = np.zeros((columns.shape[1], size), np.uint8)
+    for index, column in enumerate(columns):
+        byte, shift = divmod(index * bits, 8)
+        packed[:, byte] |= column << shift
+        if shift + bits > 8:
+            packed[:, byte + 1] |= column >> (8 - shift)
+    return packed.reshape(-1).view(UINT32)
 
 
 def narrowed(name: str, values: Array, spec: TensorSpec) -> Array:
