@@ -1,8 +1,10 @@
 """The embedding table, left on disk because a pass needs only a few of its rows."""
 
+import ctypes
 import os
 import tempfile
 import weakref
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from kev_convert.digests import FileVersion, descriptor_sha256
 from kev_convert.errors import ModelChangedError
 from kev_convert.files import home
 from kev_convert.formats.tensors import Array, StoredTensor, row_blocks
+
+_libc = ctypes.CDLL(None)
+_AT_FDCWD = -2  # in macOS's fcntl.h
 
 
 class EmbeddingFile:
@@ -44,12 +49,29 @@ class EmbeddingFile:
 
     def detach(self) -> None:
         """Switch to a private copy, which survives the file being overwritten. Other threads may go on reading."""
-        if self._copy is None:
-            home().mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=home()) as file:
-                file.writelines(self._read([rows]).view(np.uint8).data for rows in row_blocks(self.shape))
-                file.flush()
-                self._copy = np.memmap(file, self.dtype, "r", shape=self.shape)
+        if self._copy is not None:
+            return
+        home().mkdir(parents=True, exist_ok=True)
+        if (clone := self._clone()) is not None:
+            self._verified_version()  # the file was not overwritten before it was cloned
+            self._copy = clone
+            return
+        with tempfile.TemporaryFile(dir=home()) as file:
+            file.writelines(self._read([rows]).view(np.uint8).data for rows in row_blocks(self.shape))
+            file.flush()
+            self._copy = np.memmap(file, self.dtype, "r", shape=self.shape)
+
+    def _clone(self) -> Array | None:
+        """On APFS, a copy that shares the file's blocks, and so takes no time and no disk. Elsewhere, None."""
+        if not hasattr(_libc, "fclonefileat"):
+            return None
+        with tempfile.TemporaryDirectory(dir=home().absolute()) as folder:
+            path = Path(folder, "clone")
+            if _libc.fclonefileat(self._descriptor, _AT_FDCWD, os.fsencode(path), 0) != 0:  # as on another volume
+                return None
+            if path.stat().st_size != self._sound.size:
+                raise self._changed()
+            return np.memmap(path, self.dtype, "r", self._tensor.offset, self.shape)
 
     def _read(self, ranges: list[slice]) -> Array:
         size, offset = self.shape[1] * self.dtype.itemsize, self._tensor.offset

@@ -10,7 +10,7 @@ from kev_mlx.cli.options import Base, Bits, Dtype, NoRepeatsGroup, Orders
 from kev_mlx.cli.serve import KEEP_ALIVE_SECONDS, Host, KeepAlive, Models, NoKey, Origins, QueueTokens
 from kev_mlx.clients import KEY_VARIABLE
 from kev_mlx.errors import KevError
-from kev_server.config import HOST, PORT, QUEUE_TOKENS, Access, Address
+from kev_server.config import HOST, PORT, QUEUE_TOKENS, Access, Address, absolute
 
 service = Typer(
     cls=NoRepeatsGroup,
@@ -44,7 +44,7 @@ def install(
     from kev_mlx.loading import default_model, resolve_model
     from kev_mlx.settings import Settings
     from kev_server.launchd import LaunchAgent, require_launchd
-    from kev_server.names import absolute, name_models
+    from kev_server.names import name_models
 
     require_launchd()
     agent, address, origins = LaunchAgent(), Address(host, port), tuple(allow_origin or ())

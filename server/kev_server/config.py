@@ -85,3 +85,8 @@ def read_key(file: Path) -> str:
     if key := file.read_text(encoding="utf-8-sig", errors="replace").strip():
         return key
     raise KevError(f"{file} holds no key.")
+
+
+def absolute(path: str | Path) -> str:
+    """A link is not followed: it names the model, and may be moved to a newer one."""
+    return str(Path(path).expanduser().absolute())

@@ -13,9 +13,8 @@ from xml.parsers.expat import ExpatError
 
 from kev_convert.files import new_file
 from kev_mlx.errors import KevError
-from kev_server.config import HOST, PORT, Address, read_key
+from kev_server.config import HOST, PORT, Address, absolute, read_key
 from kev_server.listening import listen, url_of
-from kev_server.names import absolute
 
 LABEL = "local.kev-mlx"
 EXIT_SECONDS = 60  # from SIGTERM to SIGKILL, in which the requests in hand are answered

@@ -9,6 +9,7 @@ from pathlib import Path
 from kev_convert import RELEASES, Manifest, release_name
 from kev_convert.store.origin import HubId, locate
 from kev_mlx.errors import KevError
+from kev_server.config import absolute
 
 ALIASES = ("kev-latest", "jev-latest")  # of the default model
 # Gateways put their own prefixes before Jev's names: typesafe/jev-1.13, ~typesafe/jev-latest, typesafe-ai/jev.
@@ -45,11 +46,6 @@ def is_hub_id(model: str) -> bool:
     with suppress(KevError):  # it was a folder, which has been renamed or deleted
         return isinstance(locate(model), HubId)
     return False
-
-
-def absolute(path: str | Path) -> str:
-    """A link is not followed: it names the model, and may be moved to a newer one."""
-    return str(Path(path).expanduser().absolute())
 
 
 def is_release(wanted: str, name: str, manifest: Manifest) -> bool:

@@ -1,14 +1,16 @@
 """A model is known by its content, and never answers from damaged files or from two models' files at once."""
 
+import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import kev_convert
 import kev_mlx
-from kev_convert import CheckpointError, Converted, digests
+from kev_convert import CheckpointError, Converted, digests, embedding
 from kev_convert.errors import ModelChangedError
 from kev_convert.formats.precision import Precision
 from kev_convert.geometry import EMBEDDING
@@ -124,6 +126,31 @@ def test_a_detached_table_outlives_its_file(live_and_new):
     table.detach()
     copy_over(new.folder, live.folder)
     np.testing.assert_array_equal(table[TOKENS], expected[TOKENS])
+
+
+@pytest.mark.parametrize("overwritten_first", [False, True])
+@pytest.mark.parametrize("same_volume", [False, True])
+def test_a_table_is_cloned_where_the_file_system_can(same_volume, overwritten_first, live_and_new, monkeypatch):
+    def fclonefileat(source, folder, path, flags):
+        if not same_volume:
+            return -1
+        with Path(os.fsdecode(path)).open("xb") as clone:
+            clone.write(os.pread(source, os.fstat(source).st_size, 0))
+        monkeypatch.setattr(embedding, "row_blocks", None)  # there is nothing left to copy
+        return 0
+
+    monkeypatch.setattr(embedding, "_libc", SimpleNamespace(fclonefileat=fclonefileat))
+    live, new = live_and_new
+    table, expected, before = live.embedding(), live.read(EMBEDDING), set(kev_convert.home().iterdir())
+    if overwritten_first:
+        copy_over(new.folder, live.folder)
+        with pytest.raises(ModelChangedError):
+            table.detach()
+    else:
+        table.detach()
+        copy_over(new.folder, live.folder)
+        np.testing.assert_array_equal(table[TOKENS], expected[TOKENS])
+    assert set(kev_convert.home().iterdir()) == before
 
 
 def test_touching_linking_renaming_or_deleting_a_model_in_use_changes_nothing(live_and_new, tmp_path):
