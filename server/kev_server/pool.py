@@ -25,7 +25,7 @@ from kev_server.errors import UnknownModelError, unavailable
 from kev_server.log import log
 from kev_server.models import LoadedModel, ModelFacts, ServedModel
 from kev_server.names import MEANS_DEFAULT, is_release, name_models
-from kev_server.sources import ModelSource, weights_of
+from kev_server.sources import ModelSource, is_same, weights_of
 
 TICK_SECONDS = 0.5
 SETTLE_SECONDS = 2.0  # a folder that has not changed for this long is no longer being written
@@ -141,10 +141,9 @@ class ModelPool:
             Thread(target=self._load, args=(model, model.source), name="model-loader", daemon=True).start()
 
     def _load(self, model: ServedModel, source: ModelSource) -> None:
-        began, model.load_error = time.monotonic(), None
+        model.load_error = None
         try:
             self._load_newest(model, source)
-            log.info("Loaded %s in %.1f s.", model.name, time.monotonic() - began)
         except Exception as error:
             model.load_error = str(error)
             outcome = "The one before goes on serving." if model.loaded else "Its requests will fail."
@@ -159,14 +158,20 @@ class ModelPool:
 
     def _load_newest(self, model: ServedModel, source: ModelSource) -> None:
         """Load what the source holds, once it stops changing. If that is bad, keep or restore the last good one."""
+        began, was_touched = time.monotonic(), source.stamp() != model.stamp
         while True:
             while (stamp := source.stamp()) != model.stamp:
                 model.stamp = stamp
                 time.sleep(SETTLE_SECONDS)
             try:
                 resolved = source.resolve()
-                if source.stamp() == stamp:
-                    return self._open(model, source, resolved)
+                if source.stamp() != stamp:
+                    continue
+                if was_touched and not model.waiting and model.resolved and is_same(resolved, model.resolved):
+                    return  # only its files' times or attributes changed
+                self._open(model, source, resolved)
+                log.info("Loaded %s in %.1f s.", model.name, time.monotonic() - began)
+                return
             except Exception:
                 if source.stamp() != stamp:
                     continue
@@ -179,9 +184,10 @@ class ModelPool:
         weights = weights_of(resolved)
         with self._memory:
             self._make_room(weights, model)
+            self._share_cache(weights)
             self.put_in_service(model, LoadedModel(source.open(resolved), weights))
             model.resolved = resolved
-            self._share_cache()
+            self._share_cache({})
 
     def _make_room(self, weights: dict[str, int], newcomer: ServedModel) -> None:
         """Unload until these fit: first the copies that are being replaced, then the idle, the oldest first."""
@@ -202,16 +208,18 @@ class ModelPool:
             self._changed.wait_for(lambda: not copy.users)
             model.forget(copy)
         copy.kev.close()
-        self._share_cache()
+        self._share_cache({})
         self._release_at = 0
         log.info("Unloaded %s%s.", "the earlier copy of " if model.loaded else "", model.name)
 
-    def _share_cache(self) -> None:
-        """Each model took a share of what was free when it loaded. Divide what is free now."""
-        kevs = [model.loaded.kev for model in self.models if model.loaded]
-        engines = [engine for kev in kevs if kev.settings.cache_mb is None for engine in kev.engines]
-        for engine in engines:
-            engine.cache.capacity = cache_capacity(sum(self._weights().values())) // len(engines)
+    def _share_cache(self, arriving: dict[str, int]) -> None:
+        """Divide among the prefix caches what the weights leave, counting those that are about to be loaded."""
+        kevs = [copy.kev for _, copy in self._copies() if copy.kev.settings.cache_mb is None]
+        caches = [engine.cache for kev in kevs for engine in kev.engines]
+        for cache in caches:
+            cache.capacity = cache_capacity(sum((self._weights() | arriving).values())) // len(caches)
+            if cache.nbytes > cache.capacity:
+                on_mlx_thread(cache.clear)
 
     def _keep_up(self, stop: Event) -> None:
         while not stop.wait(TICK_SECONDS):

@@ -48,6 +48,10 @@ def weights_of(resolved: ResolvedModel) -> dict[str, int]:
     return {model.fingerprint: weight_bytes(model.geometry, model.manifest.precision) for model in resolved.models}
 
 
+def is_same(one: ResolvedModel, other: ResolvedModel) -> bool:
+    return (one.models, one.fit_fingerprint) == (other.models, other.fit_fingerprint)
+
+
 def _detach(converted: Converted) -> None:
     """The embedding table is read from disk as it is needed, and a user may copy another model over it."""
     try:

@@ -24,7 +24,7 @@ from kev_server.app import build_app
 from kev_server.config import Access
 from kev_server.health import Health
 from tests.fitting.material import QUESTIONS, ROWS
-from tests.server.harness import ANSWER, NOUL, refusal
+from tests.server.harness import ANSWER, NOUL, refusal, state_of
 from tests.support import golden
 
 OLD, NEW = "qwen2-lora", "qwen3-lora"
@@ -188,6 +188,29 @@ async def test_64_callers_through_unloads_and_reloads(truth, converted, live, ti
                 await until(lambda loads=loads: model.loads > loads)
             stop = True
         assert min(caller.heard[OLD], caller.heard[NEW]) >= 64
+
+
+async def test_full_cache_makes_room_before_more_weights_are_loaded(truth, converted, live, monkeypatch):
+    async with serving(truth, live) as caller:
+        [model] = caller.pool.models
+        await caller.client.post(ANSWER, json={"state": state_of(200), "questions": NOUL})
+        cache, old_weights, when_loaded = model.loaded.kev.engine.cache, sum(model.loaded.weights.values()), []
+        await until(lambda: cache.nbytes)
+        full = cache.nbytes
+        monkeypatch.setattr(pool_module, "cache_capacity", lambda used: full if used <= old_weights else full // 2)
+        caller.pool.on_load = lambda name, kev: when_loaded.append(cache.nbytes)
+        swap(live, converted[NEW])
+        await until(lambda: when_loaded)
+        assert when_loaded == [0]
+
+
+async def test_touching_a_folder_reloads_nothing(truth, live):
+    async with serving(truth, live) as caller:
+        [model] = caller.pool.models
+        stamp = model.stamp
+        (live / "model.safetensors").touch()
+        await until(lambda: model.stamp != stamp and not model.loading)
+        assert await caller.ask() == OLD and model.loads == 1
 
 
 async def test_moving_a_link_reloads(truth, converted, tmp_path):
