@@ -69,6 +69,7 @@ async def test_local_model_loads_after_the_handshake_and_unloads_when_idle(clien
             result = await agent.call_tool("decide", {"state": state, "questions": QUESTIONS})
             assert_same(result.structured_content["answers"], answers_to(client, state))
             assert json.loads(result.content[0].text) == result.structured_content
+            assert result.structured_content["model"] == "model"  # its folder's name
             while (tmp_path / "log").read_text().count("Unloaded model") < unloads:
                 await anyio.sleep(0.05)
     assert "Traceback" not in (tmp_path / "log").read_text()

@@ -53,8 +53,9 @@ def serve_local(pool: "ModelPool") -> None:
     transport = httpx2.ASGITransport(build_app(Health(pool), Access(), queue_tokens=None))
     server = Connection("http://localhost", None, retry=False, transport=transport)
     [model] = pool.models
+    tools = Tools(server, model.name, hidden_cause=lambda: pool.failure or (not model.loaded and model.load_error))
     with pool.upkeep():
-        asyncio.run(_serve(Tools(server, hidden_cause=lambda: pool.failure or (not model.loaded and model.load_error))))
+        asyncio.run(_serve(tools))
 
 
 def mcp_server(tools: Tools) -> Server[Any]:
