@@ -143,7 +143,7 @@ def test_schemathesis_finds_no_fault(keyed, tmp_path):
 
 def test_trained_checkpoint_gives_its_recorded_answers_and_then_its_memory(start, shared, stand_in):
     def lines(path):
-        return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()][::24]
+        return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
     def ask(record):
         return client.system_one(record["state"], record["questions"]).answers
@@ -157,12 +157,10 @@ def test_trained_checkpoint_gives_its_recorded_answers_and_then_its_memory(start
         replies = list(pool.map(ask, records))
     loaded, weights = (server.metric("kev_memory_bytes", kind=kind) for kind in ("resident", "mlx_active"))
     server.wait_until(lambda: loaded - server.metric("kev_memory_bytes", kind="resident") >= weights > 4e8)
-    worst, right, recorded_right = 0, [], []
+    worst, right = 0, []
     for record, answers, expected in zip(records, replies, recorded, strict=True):
         for name, answer in answers.items():
             found = {False: 1 - answer.noul, True: answer.noul} if answer.type == "noul" else answer.probabilities
             worst = max(worst, *(abs(p - q) for p, q in zip(found.values(), expected[name], strict=True)))
             right.append(max(found, key=found.get) == record["questions"][name]["label"])
-            _, recorded_answer = max(zip(expected[name], found, strict=True), key=lambda pair: pair[0])
-            recorded_right.append(recorded_answer == record["questions"][name]["label"])
-    assert worst <= 2e-4 and right == recorded_right and len(right) > 20
+    assert worst <= 2e-4 and (len(right), round(sum(right) / len(right), 4)) == (570, 0.9456)
