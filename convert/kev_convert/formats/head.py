@@ -35,12 +35,15 @@ _BOOKKEEPING = {
 }
 _OUR_METHOD = {"lora_placement": "full", "head_type": "linear", "query_readout": "decide", "option_readout": "close"}
 _SWITCHED_OFF = {"option_isolation": False, "special_embeddings": False}
-# The heads of Kev 1.0 (0.8B, 4B, 9B, 27B) are known to use our method, whatever else they note.
+# These released heads are known to use our method, whatever else they note.
 _RELEASED_SHA256 = {
-    "f400bd12802b2b105ae45d6b03774a158a3db4fccff42413734ddca2e5c920b6",
-    "dd633435998ecc751ac538717a3742e32149500fabf7d7276287dbf0693f347c",
-    "8e1dab2c8e3664f6fee843e0257d57946c25e0210c61901ea77e71761f4244e1",
-    "7968f17b03479c1ef9d1c0f3ab8a15e31ecb441cf40691b07ee945ab554d45ad",
+    "f400bd12802b2b105ae45d6b03774a158a3db4fccff42413734ddca2e5c920b6",  # 0.8b
+    "dd633435998ecc751ac538717a3742e32149500fabf7d7276287dbf0693f347c",  # 4b
+    "8e1dab2c8e3664f6fee843e0257d57946c25e0210c61901ea77e71761f4244e1",  # 9b
+    "7968f17b03479c1ef9d1c0f3ab8a15e31ecb441cf40691b07ee945ab554d45ad",  # 27b
+    "ce6cd9ffc54db41c179b65a33d60973dc8280c29e886218eb3ec07dc28d6f28b",  # 0.6b
+    "39f4343ccccc65e583bbfff0de0e11bfedb849fcfaaf94b50ac4f2b73bc79c65",  # 0.8b@54f4f877
+    "d8f796da36ff7bd7c0fb9496b452139bb7851af4fc82b07b500b682d3f721d6a",  # 4b@485ace87
 }
 Tensor = TypeVar("Tensor")
 
