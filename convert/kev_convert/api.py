@@ -17,5 +17,5 @@ from kev_convert.formats.tensors import Weights
 from kev_convert.geometry import Geometry
 from kev_convert.resolving import convert, find_converted, open_source, resolve
 from kev_convert.store.budget import default_dtype, default_model, memory_needed, usable_memory
-from kev_convert.store.releases import DEMO, RELEASES, release_name
+from kev_convert.store.releases import RELEASES, release_name
 from kev_convert.synthetic import RandomModel

@@ -55,10 +55,10 @@ def write_converted(folder: Path, model: str, source: Source, precision: Precisi
 
     blocks: Blocks = precision.blocks(source)
     if isinstance(source, Checkpoint):
-        manifest, head = _describe(model, source, precision), source.head.tensors
+        manifest, head = _new_manifest(model, source, precision), source.head.tensors
         source.backbone.read("norm.weight")  # downloads show their own progress, so finish them before ours starts
     else:
-        manifest, head = _redescribe(source.manifest, precision), source.head_tensors
+        manifest, head = _updated_manifest(source.manifest, precision), source.head_tensors
         if source.manifest.bits:
             blocks = _recast(source, precision)
     write_tensors(folder / HEAD_TENSORS, head)
@@ -81,7 +81,7 @@ def write_converted(folder: Path, model: str, source: Source, precision: Precisi
     write_manifest(folder, replace(manifest, sha256=file_digests(folder)))
 
 
-def _describe(model: str, source: Checkpoint, precision: Precision) -> Manifest:
+def _new_manifest(model: str, source: Checkpoint, precision: Precision) -> Manifest:
     head, adapter, hub, base_hub = source.head, source.adapter, source.origin.hub, source.backbone.origin.hub
     fit, (head_sha256, adapter_sha256) = head.notes.get("temperature_fit"), source.digests()
     return Manifest(
@@ -106,7 +106,7 @@ def _describe(model: str, source: Checkpoint, precision: Precision) -> Manifest:
     )
 
 
-def _redescribe(old: Manifest, precision: Precision) -> Manifest:
+def _updated_manifest(old: Manifest, precision: Precision) -> Manifest:
     if precision == old.precision:
         return old
     rounded_to = old.provenance.rounded_to or (old.dtype if old.dtype not in ("float32", precision.dtype) else None)

@@ -29,7 +29,7 @@ class EmbeddingFile:
         self._tensor, self._digest = tensor, digest
         self._descriptor = os.open(tensor.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False  # an atexit handler may still read it
-        self._sound = FileVersion.of(self._descriptor)  # the last version known to hold this model
+        self._verified = FileVersion.of(self._descriptor)  # the last version known to hold this model
         self._replaced: FileVersion | None = None  # the last one known not to
         self._copy: Array | None = None
         if descriptor_sha256(self._descriptor, tensor.path) != digest:
@@ -69,7 +69,7 @@ class EmbeddingFile:
             path = Path(folder, "clone")
             if _libc.fclonefileat(self._descriptor, _AT_FDCWD, os.fsencode(path), 0) != 0:  # as on another volume
                 return None
-            if path.stat().st_size != self._sound.size:
+            if path.stat().st_size != self._verified.size:
                 raise self._changed()
             return np.memmap(path, self.dtype, "r", self._tensor.offset, self.shape)
 
@@ -82,18 +82,18 @@ class EmbeddingFile:
                 return np.frombuffer(b"".join(parts), self.dtype).reshape(-1, self.shape[1])
 
     def _verified_version(self) -> FileVersion:
-        version, sound = FileVersion.of(self._descriptor), self._sound
-        if version == sound:
+        version, verified = FileVersion.of(self._descriptor), self._verified
+        if version == verified:
             return version
-        if version == self._replaced or version.size != sound.size:
+        if version == self._replaced or version.size != verified.size:
             raise self._changed()
         # Deleting a file, or a new mode or link, also changes its version. Unless it was deleted, the content decides.
-        same_time = version.modified_ns == sound.modified_ns and self._replaced is None
+        same_time = version.modified_ns == verified.modified_ns and self._replaced is None
         deleted = same_time and os.fstat(self._descriptor).st_nlink == 0
         if not deleted and descriptor_sha256(self._descriptor, self._tensor.path) != self._digest:
             self._replaced = version
             raise self._changed()
-        self._sound = version
+        self._verified = version
         return version
 
     def _changed(self) -> ModelChangedError:

@@ -66,7 +66,7 @@ def serve(
 
     settings = Settings.from_environment(dtype=dtype, orders=orders)
     address, key = Address(host, port), read_key(key_file) if key_file else os.environ.get("KEV_API_KEY")
-    access = Access(address=address, key=key, waive_key=no_key, origins=tuple(allow_origin or ()))
+    access = Access(address=address, key=key, no_key=no_key, origins=tuple(allow_origin or ()))
     from kev_server.pool import pool_of
     from kev_server.run import run
 

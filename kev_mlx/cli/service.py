@@ -49,7 +49,7 @@ def install(
     require_launchd()
     agent, address, origins = LaunchAgent(), Address(host, port), tuple(allow_origin or ())
     key = os.environ.get("KEV_API_KEY") or (None if no_key else agent.key_to_keep())
-    Access(address=address, key=key, waive_key=no_key, origins=origins)
+    Access(address=address, key=key, no_key=no_key, origins=origins)
     settings, named = Settings.from_environment(dtype=dtype, orders=orders), name_models(models or [default_model()])
     for model in named.values():  # here, where progress and errors are seen; launchd would retry for ever in silence
         resolve_model(model, base, settings.dtype, bits)

@@ -34,7 +34,7 @@ class Guard:
                 return None
             return HTTPException(401, NO_KEY, {"www-authenticate": "Bearer"})
         host, origin = headers.get("host", "localhost"), headers.get("origin")  # HTTP/1.0 needs no Host
-        if self.access.address and not self.access.address.is_called(host):
+        if self.access.address and not self.access.address.accepts_host(host):
             return HTTPException(403, FOREIGN_HOST)
         if origin not in (None, f"http://{host}", f"https://{host}", *self.access.origins):
             return HTTPException(403, FOREIGN_ORIGIN)

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from kev_mlx.errors import ModelChangedError, ModelError
 from kev_mlx.kev import Kev
 from kev_mlx.result import PreparedRequest
-from kev_server.body import SMALL_BODY_BYTES, Intake, parse_json
+from kev_server.body import SMALL_BODY_BYTES, BodyReader, parse_json
 from kev_server.formats.endpoint import Endpoint, Renderer
 from kev_server.health import Health
 from kev_server.models import ServedModel
@@ -32,14 +32,14 @@ class Tokenized(NamedTuple):
 class Answerer:
     def __init__(self, health: Health, queue_tokens: int | None) -> None:
         self._health, self._pool, self._queue_tokens = health, health.pool, queue_tokens
-        self._intake = Intake()
+        self._bodies = BodyReader()
         # Large bodies are parsed and tokenized one at a time, which bounds memory, and small ones never wait for them.
         self._small = ThreadPoolExecutor(2, "small-bodies")
         self._large = ThreadPoolExecutor(1, "large-bodies")
 
     async def answer(self, endpoint: Endpoint, request: Request) -> Response:
         self._health.require_ok()
-        async with self._intake.hold(request) as body:
+        async with self._bodies.read(request) as body:
             try:
                 with suppress(ModelChangedError):  # its files were overwritten, so ask the model that replaces it
                     return await _unless_caller_leaves(request, self._answer(endpoint, body, request.scope[TRACE]))

@@ -19,7 +19,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.kev import Kev
 from kev_server.access import Guard
 from kev_server.answering import Answerer
-from kev_server.body import Linger
+from kev_server.body import LingeringClose
 from kev_server.cards import cards_of
 from kev_server.config import QUEUE_TOKENS, Access
 from kev_server.errors import EXPECTED, retry_headers
@@ -57,7 +57,7 @@ def create_app(
     pool = ModelPool([ServedModel(name) for name in named])
     app = build_app(Health(pool), Access(key=key, origins=tuple(allow_origins)), queue_tokens)
     for model in pool.models:
-        pool.put_in_service(model, LoadedModel(named[model.name]))
+        pool.add_copy(model, LoadedModel(named[model.name]))
     return app
 
 
@@ -101,7 +101,7 @@ def build_app(health: Health, access: Access, queue_tokens: int | None) -> Starl
         expose_headers=[*REQUEST_IDS, TIMING, MODEL, FINGERPRINT, CACHED_TOKENS, *retry_headers(0)],
     )
     middleware = [
-        Middleware(Linger),
+        Middleware(LingeringClose),
         Middleware(Observer, metrics, {route.path for route in routes}),
         *([cors] if access.origins else []),  # outside the guard: a preflight has no key, and a page must read a 401
         Middleware(Guard, access, {route.path for route in keyless}),

@@ -60,7 +60,7 @@ def _brackets(content: bytes) -> int:
     return content.count(b"[") + content.count(b"{")
 
 
-class Intake:
+class BodyReader:
     """Receives bodies and counts the bytes held. A small body always gets in, whatever the large ones take."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Intake:
         self._decompressor = ThreadPoolExecutor(1, "decompressor")
 
     @asynccontextmanager
-    async def hold(self, request: Request) -> AsyncIterator[bytes]:
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
         """The body, decompressed. It counts against the limit until the block ends."""
         encoding, size = _check_headers(request.headers), 0
 
@@ -91,16 +91,16 @@ class Intake:
             self._held -= size
 
     async def _decompress(self, sent: bytes, encoding: str) -> bytes:
-        def read(most: int) -> bytes:
+        def decompress(most: int) -> bytes:
             try:
                 with DECODERS[encoding](io.BytesIO(sent)) as file:
                     return file.read(most + 1)
             except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError):
                 raise HTTPException(400, f"The body is not valid {encoding} data.") from None
 
-        if len(sent) <= SMALL_BODY_BYTES and len(body := read(SMALL_BODY_BYTES)) <= SMALL_BODY_BYTES:
+        if len(sent) <= SMALL_BODY_BYTES and len(body := decompress(SMALL_BODY_BYTES)) <= SMALL_BODY_BYTES:
             return body
-        return await asyncio.wrap_future(self._decompressor.submit(read, MAX_BODY_BYTES))
+        return await asyncio.wrap_future(self._decompressor.submit(decompress, MAX_BODY_BYTES))
 
 
 async def _receive(request: Request, on_growth: Callable[[int, str], None]) -> bytes:
@@ -136,7 +136,7 @@ def _too_large(when: str) -> HTTPException:
 
 
 @dataclass
-class Linger:
+class LingeringClose:
     """Closing a connection in mid-upload resets it, and the caller never reads why. So discard the upload first.
 
     uvicorn does that itself on a connection that is kept alive.

@@ -82,8 +82,8 @@ def cards_of(models: Sequence[ServedModel]) -> Cards:
 
 
 def _card(name: str, model: ServedModel) -> Card:
-    manifest, settings, temperature, fingerprint, stages = model.facts
-    base, readings = manifest.base if is_hub_id(manifest.base) else Path(manifest.base).name, model.readings()
+    manifest, settings, temperature, fingerprint, stages = model.info
+    base, stats = manifest.base if is_hub_id(manifest.base) else Path(manifest.base).name, model.stats()
     description = f"Kev pointer head on {base}, serving {model.name} at temperature {temperature:.2f}"
     return Card(
         name=name,
@@ -100,13 +100,13 @@ def _card(name: str, model: ServedModel) -> Card:
             size=settings.cache_states,
             min_state_tokens=settings.cache_min_tokens,
             max_tokens=settings.cache_max_tokens,
-            hits=readings["hits"],
-            misses=readings["misses"],
-            cached_states=readings["cache_entries"],
-            oom_retries=readings["oom_retries"],
+            hits=stats["hits"],
+            misses=stats["misses"],
+            cached_states=stats["cache_entries"],
+            oom_retries=stats["oom_retries"],
         ),
         batches=BatchesCard(
-            count=readings["passes"], requests=readings["hits"] + readings["misses"], queued=readings["queued_requests"]
+            count=stats["passes"], requests=stats["hits"] + stats["misses"], queued=stats["queued_requests"]
         ),
         bits=manifest.bits,
         check=manifest.check,
@@ -115,7 +115,7 @@ def _card(name: str, model: ServedModel) -> Card:
         demo=manifest.is_demo,
         fingerprint=fingerprint,
         stages=list(stages),
-        loaded=bool(readings["loaded"]),
+        loaded=bool(stats["loaded"]),
     )
 
 

@@ -44,8 +44,8 @@ class Address:
         short = machine.partition(".")[0]
         return {"localhost", self.host.lower(), *(() if self.loopback else (machine, short, f"{short}.local"))}
 
-    def is_called(self, host_header: str) -> bool:
-        """A site can point its own name at this machine, and so pass for the same origin. A bare address cannot."""
+    def accepts_host(self, host_header: str) -> bool:
+        """Against DNS rebinding: a site can point its own name at this machine, but cannot fake a bare address."""
         try:
             name = urlsplit(f"//{host_header}").hostname or ""
             return name in self._names or ip_address(name).is_loopback or not self.loopback
@@ -59,13 +59,13 @@ class Access:
 
     address: Address | None = None  # None inside another app, which knows its own names
     key: str | None = field(default=None, repr=False)
-    waive_key: bool = False
+    no_key: bool = False
     origins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.key and not KEY.fullmatch(self.key):
             raise KevError("The key (KEV_API_KEY) may hold only ASCII letters, digits and punctuation, with no spaces.")
-        if self.key and self.waive_key:
+        if self.key and self.no_key:
             raise KevError("--no-key was given, but so was a key, in KEV_API_KEY or --key-file. Remove one of them.")
         for origin in self.origins:
             if not ORIGIN.fullmatch(origin):
@@ -73,7 +73,7 @@ class Access:
                     f"--allow-origin cannot be {origin!r}. Give a scheme and a host in lower case, with no path or "
                     "wildcard, such as https://app.example.com or http://localhost:3000."
                 )
-        if self.address and not (self.address.loopback or self.key or self.waive_key):
+        if self.address and not (self.address.loopback or self.key or self.no_key):
             raise KevError(
                 f"--host {self.address.host} lets other machines connect. Set KEV_API_KEY to a secret for them to "
                 "send, or add --no-key to let in everyone who can reach this one."

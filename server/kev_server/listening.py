@@ -13,7 +13,7 @@ def listen(where: Address) -> socket.socket:
     family, address = where.resolved
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio sets NODELAY only if it says TCP
     try:
-        if _answers(family, address):
+        if _is_taken(family, address):
             raise OSError(errno.EADDRINUSE, "")
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -28,7 +28,7 @@ def listen(where: Address) -> socket.socket:
     return listener
 
 
-def _answers(family: socket.AddressFamily, address: tuple[Any, ...]) -> bool:
+def _is_taken(family: socket.AddressFamily, address: tuple[Any, ...]) -> bool:
     """macOS lets one program bind loopback while another has every address, and gives the newcomer its callers."""
     host = ip_address(address[0])
     if not (address[1] and (host.is_loopback or host.is_unspecified)):

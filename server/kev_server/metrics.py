@@ -14,7 +14,7 @@ from kev_server.pool import ModelPool
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 POWERS_OF_TWO = [2**power for power in range(13)]
-READINGS = [  # the metric, its key in a model's readings, and its meaning
+MODEL_METRICS = [  # the metric, its key in a model's stats, and its meaning
     ("kev_model_loaded", "loaded", "1 if the model is in memory."),
     ("kev_model_loads_total", "loads", "Times that the model was loaded."),
     ("kev_queue_requests", "queued_requests", "Requests waiting or running."),
@@ -78,11 +78,11 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        readings = {model.name: model.readings() for model in self._pool.models}
-        for name, key, description in READINGS:
+        stats = {model.name: model.stats() for model in self._pool.models}
+        for name, key, description in MODEL_METRICS:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, description, labels=["model"])
-            for model, values in readings.items():
+            for model, values in stats.items():
                 family.add_metric([model], values[key])
             yield family
         memory = GaugeMetricFamily("kev_memory_bytes", "Memory of the process, and of MLX.", labels=["kind"])

@@ -23,7 +23,7 @@ from kev_mlx.loading import ResolvedModel, cache_capacity, default_model
 from kev_mlx.settings import Settings
 from kev_server.errors import UnknownModelError, unavailable
 from kev_server.log import log
-from kev_server.models import LoadedModel, ModelFacts, ServedModel
+from kev_server.models import LoadedModel, ModelInfo, ServedModel
 from kev_server.names import MEANS_DEFAULT, is_release, name_models
 from kev_server.sources import ModelSource, is_same, weights_of
 
@@ -38,16 +38,16 @@ class ModelPool:
         self.models = models  # the default first
         self.on_load: Callable[[str, Kev], None] = lambda name, kev: None
         self._keep_alive = keep_alive
-        self._changed = Condition()  # guards the fields of every model and copy
-        self._memory = Lock()  # held while a copy is opened or closed
-        self._release_at: float | None = None
+        self._lock = Condition()  # guards the fields of every model and copy
+        self._load_lock = Lock()  # held while a copy is opened or closed
+        self._release_at: float | None = None  # when to give back freed memory, if no request comes first
         self._reload_asked = False
         for model in models:
             model.stamp = model.source.stamp() if model.source else None
 
     @property
     def failure(self) -> BaseException | None:
-        engines = (engine for _, copy in self._copies() for engine in copy.kev.engines)
+        engines = (engine for _, copy in self._all_copies() for engine in copy.kev.engines)
         return next((engine.failure for engine in engines if engine.failure), None)
 
     def select(self, name: str) -> ServedModel:
@@ -57,26 +57,26 @@ class ModelPool:
         if MEANS_DEFAULT.fullmatch(name):
             return self.models[0]
         for model in self.models:
-            if model.loads and not model.facts.stages and is_release(name, model.name, model.facts.manifest):
+            if model.loads and not model.info.stages and is_release(name, model.name, model.info.manifest):
                 return model
         raise UnknownModelError([model.name for model in self.models])
 
     @asynccontextmanager
     async def use(self, model: ServedModel) -> AsyncIterator[Kev]:
         """The model, loaded if need be. It stays in memory until the block ends."""
-        turn: Future[LoadedModel] = Future()
-        with self._changed:
-            model.waiting.append(turn)
-            self._admit(model)
+        waiter: Future[LoadedModel] = Future()
+        with self._lock:
+            model.waiting.append(waiter)
+            self._serve_waiting(model)
         try:
-            copy = turn.result() if turn.done() else await asyncio.wrap_future(turn)
+            copy = waiter.result() if waiter.done() else await asyncio.wrap_future(waiter)
             try:
                 yield copy.kev
             except ModelChangedError:
-                self._withdraw(model, copy)
+                self._retire(model, copy)
                 raise
         finally:
-            self._leave(model, turn)
+            self._end_use(model, waiter)
 
     def load_all(self) -> None:
         """Load each model once, so that a bad one is found now. The default is last, and so stays in memory."""
@@ -85,21 +85,21 @@ class ModelPool:
         for model, source in reversed(sources.items()):
             self._open(model, source, resolved[model])
 
-    def put_in_service(self, model: ServedModel, copy: LoadedModel) -> None:
+    def add_copy(self, model: ServedModel, copy: LoadedModel) -> None:
         kev = copy.kev
         self.on_load(model.name, kev)
-        facts = ModelFacts(kev.manifest, kev.settings, kev.temperature, kev.fingerprint, kev.stages)
-        with self._changed:
-            model.facts, model.loaded, model.copies = facts, copy, [*model.copies, copy]
+        info = ModelInfo(kev.manifest, kev.settings, kev.temperature, kev.fingerprint, kev.stages)
+        with self._lock:
+            model.info, model.loaded, model.copies = info, copy, [*model.copies, copy]
             model.loads += 1
             self._release_at = copy.last_used + RELEASE_SECONDS
-            self._admit(model)
+            self._serve_waiting(model)
 
     @contextmanager
-    def upkeep(self) -> Iterator[None]:
+    def maintenance(self) -> Iterator[None]:
         """Within this block, idle models are unloaded and changed ones reloaded."""
         stop = Event()
-        Thread(target=self._keep_up, args=(stop,), name="model-upkeep", daemon=True).start()
+        Thread(target=self._maintain, args=(stop,), name="model-maintenance", daemon=True).start()
         try:
             yield
         finally:
@@ -109,29 +109,29 @@ class ModelPool:
         """Have every model read from its source again. Safe to call from a signal handler."""
         self._reload_asked = True
 
-    def _admit(self, model: ServedModel) -> None:
+    def _serve_waiting(self, model: ServedModel) -> None:
         """Give the waiting requests the loaded copy, or start to load one. Call it under the lock."""
         if copy := model.loaded:
-            for turn in _take_waiting(model):
-                copy.users += 1
-                turn.set_result(copy)
+            for waiter in model.take_waiting():
+                copy.requests += 1
+                waiter.set_result(copy)
         elif model.waiting:
             self._begin_load(model)
 
-    def _leave(self, model: ServedModel, turn: Future[LoadedModel]) -> None:
-        with self._changed:
-            if turn.cancel():
-                model.waiting = [other for other in model.waiting if other is not turn]
-            elif not turn.exception():
-                copy = turn.result()
-                copy.users -= 1
+    def _end_use(self, model: ServedModel, waiter: Future[LoadedModel]) -> None:
+        with self._lock:
+            if waiter.cancel():
+                model.waiting = [other for other in model.waiting if other is not waiter]
+            elif not waiter.exception():
+                copy = waiter.result()
+                copy.requests -= 1
                 copy.last_used = time.monotonic()
                 self._release_at = copy.last_used + RELEASE_SECONDS
-                self._changed.notify_all()
+                self._lock.notify_all()
 
-    def _withdraw(self, model: ServedModel, copy: LoadedModel) -> None:
+    def _retire(self, model: ServedModel, copy: LoadedModel) -> None:
         """Give this copy no more requests."""
-        with self._changed:
+        with self._lock:
             if model.source and model.loaded is copy:
                 model.loaded = None
 
@@ -141,23 +141,27 @@ class ModelPool:
             Thread(target=self._load, args=(model, model.source), name="model-loader", daemon=True).start()
 
     def _load(self, model: ServedModel, source: ModelSource) -> None:
+        """If the source is bad, keep or restore the last good model."""
         model.load_error = None
         try:
             self._load_newest(model, source)
         except Exception as error:
+            if model.resolved and not model.loaded:
+                with suppress(Exception):  # its files may be the ones that were replaced
+                    self._open(model, source, model.resolved)
             model.load_error = str(error)
             outcome = "The one before goes on serving." if model.loaded else "Its requests will fail."
             unforeseen = not isinstance(error, KevError | OSError)
             log.error("Could not load %s: %s %s", model.name, error, outcome, exc_info=unforeseen)
-        with self._changed:
+        with self._lock:
             model.loading = False
             if model.load_error is not None and not model.loaded:
-                for turn in _take_waiting(model):
-                    turn.set_exception(unavailable(CANNOT_LOAD, retry_after=2))
-            self._admit(model)
+                for waiter in model.take_waiting():
+                    waiter.set_exception(unavailable(CANNOT_LOAD, retry_after=2))
+            self._serve_waiting(model)
 
     def _load_newest(self, model: ServedModel, source: ModelSource) -> None:
-        """Load what the source holds, once it stops changing. If that is bad, keep or restore the last good one."""
+        """Load what the source holds, once it stops changing. If it changes meanwhile, start again."""
         began, was_touched = time.monotonic(), source.stamp() != model.stamp
         while True:
             while (stamp := source.stamp()) != model.stamp:
@@ -173,40 +177,36 @@ class ModelPool:
                 log.info("Loaded %s in %.1f s.", model.name, time.monotonic() - began)
                 return
             except Exception:
-                if source.stamp() != stamp:
-                    continue
-                if model.resolved and not model.loaded:
-                    with suppress(KevError, OSError):  # its files may be the ones that were replaced
-                        self._open(model, source, model.resolved)
-                raise
+                if source.stamp() == stamp:
+                    raise
 
     def _open(self, model: ServedModel, source: ModelSource, resolved: ResolvedModel) -> None:
         weights = weights_of(resolved)
-        with self._memory:
+        with self._load_lock:
             self._make_room(weights, model)
             self._share_cache(weights)
-            self.put_in_service(model, LoadedModel(source.open(resolved), weights))
+            self.add_copy(model, LoadedModel(source.open(resolved), weights))
             model.resolved = resolved
             self._share_cache({})
 
     def _make_room(self, weights: dict[str, int], newcomer: ServedModel) -> None:
-        """Unload until these fit: first the copies that are being replaced, then the idle, the oldest first."""
+        """Unload until these fit: first the copies that are being replaced, then idle ones, the oldest first."""
 
         def worth_keeping(held: tuple[ServedModel, LoadedModel]) -> tuple[bool, bool, bool, bool, float]:
             model, copy = held
             shares = copy.weights.keys() <= weights.keys()  # unloading it would free nothing
-            return shares, model.loaded is copy, model is not newcomer, copy.users > 0, copy.last_used
+            return shares, model.loaded is copy, model is not newcomer, copy.requests > 0, copy.last_used
 
         room = kev_convert.usable_memory() - WORKING_BYTES
-        while self._copies() and sum((self._weights() | weights).values()) > room:
-            self._unload(*min(self._copies(), key=worth_keeping))
+        while self._all_copies() and sum((self._loaded_weights() | weights).values()) > room:
+            self._unload(*min(self._all_copies(), key=worth_keeping))
 
     def _unload(self, model: ServedModel, copy: LoadedModel) -> None:
-        """Wait for the copy's requests to end, and close it. Call it while holding `_memory`."""
-        with self._changed:
-            self._withdraw(model, copy)
-            self._changed.wait_for(lambda: not copy.users)
-            model.forget(copy)
+        """Wait for the copy's requests to end, and close it. Call it while holding `_load_lock`."""
+        with self._lock:
+            self._retire(model, copy)
+            self._lock.wait_for(lambda: not copy.requests)
+            model.remove_copy(copy)
         copy.kev.close()
         self._share_cache({})
         self._release_at = 0
@@ -214,21 +214,21 @@ class ModelPool:
 
     def _share_cache(self, arriving: dict[str, int]) -> None:
         """Divide among the prefix caches what the weights leave, counting those that are about to be loaded."""
-        kevs = [copy.kev for _, copy in self._copies() if copy.kev.settings.cache_mb is None]
+        kevs = [copy.kev for _, copy in self._all_copies() if copy.kev.settings.cache_mb is None]
         caches = [engine.cache for kev in kevs for engine in kev.engines]
         for cache in caches:
-            cache.capacity = cache_capacity(sum((self._weights() | arriving).values())) // len(caches)
+            cache.capacity = cache_capacity(sum((self._loaded_weights() | arriving).values())) // len(caches)
             if cache.nbytes > cache.capacity:
                 on_mlx_thread(cache.clear)
 
-    def _keep_up(self, stop: Event) -> None:
+    def _maintain(self, stop: Event) -> None:
         while not stop.wait(TICK_SECONDS):
             self._reload_changed()
-            if self._memory.acquire(blocking=False):
+            if self._load_lock.acquire(blocking=False):
                 try:
                     self._unload_idle()
                 finally:
-                    self._memory.release()
+                    self._load_lock.release()
             self._release_when_due()
 
     def _reload_changed(self) -> None:
@@ -237,30 +237,30 @@ class ModelPool:
             self._reload_asked = False
         for model in self.models:
             if asked or (model.loads and model.source and model.source.stamp() != model.stamp):
-                with self._changed:
+                with self._lock:
                     self._begin_load(model)
 
     def _unload_idle(self) -> None:
-        for model, copy in self._copies():
-            with self._changed:
+        for model, copy in self._all_copies():
+            with self._lock:
                 expired = self._keep_alive is not None and time.monotonic() - copy.last_used >= self._keep_alive
-                if copy.users or (model.loaded is copy and not expired):
+                if copy.requests or (model.loaded is copy and not expired):
                     continue
-                self._withdraw(model, copy)
+                self._retire(model, copy)
             self._unload(model, copy)
 
     def _release_when_due(self) -> None:
-        busy = any(copy.users for _, copy in self._copies())
+        busy = any(copy.requests for _, copy in self._all_copies())
         if self._release_at is not None and time.monotonic() >= self._release_at and not busy:
             self._release_at = None
             gc.collect()
             on_mlx_thread(release_free_memory)
 
-    def _copies(self) -> list[tuple[ServedModel, LoadedModel]]:
+    def _all_copies(self) -> list[tuple[ServedModel, LoadedModel]]:
         return [(model, copy) for model in self.models for copy in model.copies]
 
-    def _weights(self) -> dict[str, int]:
-        return {fingerprint: size for _, copy in self._copies() for fingerprint, size in copy.weights.items()}
+    def _loaded_weights(self) -> dict[str, int]:
+        return {fingerprint: size for _, copy in self._all_copies() for fingerprint, size in copy.weights.items()}
 
 
 def pool_of(
@@ -270,9 +270,3 @@ def pool_of(
     named = name_models(models or [default_model()])
     sources = {name: ModelSource(model, base, bits, settings) for name, model in named.items()}
     return ModelPool([ServedModel(name, source) for name, source in sources.items()], keep_alive)
-
-
-def _take_waiting(model: ServedModel) -> list[Future[LoadedModel]]:
-    """The turns whose callers have not left. They can no longer be cancelled."""
-    waiting, model.waiting = model.waiting, []
-    return [turn for turn in waiting if turn.set_running_or_notify_cancel()]

@@ -49,7 +49,7 @@ def run(pool: ModelPool, address: Address, access: Access, queue_tokens: int) ->
             _on_signals(partial(_drain, health))
             health.starting = False
             _announce(url, pool.models)
-            with pool.upkeep():
+            with pool.maintenance():
                 _watch(health, until=lambda: health.draining or not http.is_alive())
             log.info("Stopping once the requests in hand are answered. Interrupt again to stop at once.")
             server.should_exit = True
@@ -120,8 +120,8 @@ def _raise_file_limit() -> None:
 
 
 def _announce(url: str, models: Sequence[ServedModel]) -> None:
-    served = ", ".join(f"{model.name} ({model.facts.manifest.precision})" for model in models)
-    warning = f" {NOT_KEV}" if any(model.facts.manifest.is_demo for model in models) else ""
+    served = ", ".join(f"{model.name} ({model.info.manifest.precision})" for model in models)
+    warning = f" {NOT_KEV}" if any(model.info.manifest.is_demo for model in models) else ""
     log.info("Ready on %s with %s.%s", url, served, warning)
     if not all(model.loaded for model in models):
         log.info("They do not fit in memory together, so they will take turns.")
@@ -130,12 +130,12 @@ def _announce(url: str, models: Sequence[ServedModel]) -> None:
 
 def _watch(health: Health, until: Callable[[], bool]) -> None:
     """Wait. If the worker dies or sticks meanwhile, end the process, so that it is restarted."""
-    echo, ticks = Event(), 0  # ticks and not a clock, which would count a laptop's sleep
-    echo.set()
+    heartbeat, ticks = Event(), 0  # count ticks, since a clock may run on while a laptop sleeps
+    heartbeat.set()
     while not until():
-        if echo.is_set():
-            echo.clear()
-            schedule(echo.set)
+        if heartbeat.is_set():
+            heartbeat.clear()
+            schedule(heartbeat.set)
             ticks = 0
         time.sleep(TICK_SECONDS)
         ticks += 1

@@ -81,5 +81,5 @@ def test_listed_origin_gets_cors_even_on_a_401(client, stranger):
 )
 def test_waiving_the_key_admits_addresses_and_the_machines_name(host, status):
     """In process, so that the tests never listen beyond loopback."""
-    access = Access(address=Address("0.0.0.0", 0), waive_key=True)
+    access = Access(address=Address("0.0.0.0", 0), no_key=True)
     assert TestClient(Guard(Response(), access, ())).get("/", headers={"host": host}).status_code == status

@@ -32,7 +32,7 @@ STATES = [f"Parcel {number} is late." for number in range(8)]
 
 
 @pytest.fixture(autouse=True)
-def quick_upkeep(monkeypatch):
+def quick_maintenance(monkeypatch):
     monkeypatch.setattr(pool_module, "TICK_SECONDS", 0.01)
     monkeypatch.setattr(pool_module, "SETTLE_SECONDS", 0.1)
 
@@ -88,7 +88,7 @@ async def serving(truth, *folders, keep_alive=None, base=None):
     pool = pool_module.pool_of(list(map(str, folders)), base, None, Settings(dtype="float32"), keep_alive)
     transport = httpx2.ASGITransport(build_app(Health(pool), Access(), None))
     pool.load_all()
-    with pool.upkeep():
+    with pool.maintenance():
         async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
             yield Caller(pool, client, truth)
 
@@ -305,7 +305,7 @@ async def test_caller_that_leaves_during_a_load_holds_nothing(truth, live):
     async with serving(truth, live, keep_alive=0) as caller:
         [model] = caller.pool.models
         await until(lambda: not model.copies)
-        with caller.pool._memory:  # the load waits here
+        with caller.pool._load_lock:  # the load waits here
             leaving = asyncio.create_task(caller.ask())
             await until(lambda: model.waiting)
             leaving.cancel()

@@ -6,6 +6,7 @@ import pty
 import signal
 import socket
 import subprocess
+import time
 
 import httpx2
 import psutil

@@ -15,7 +15,7 @@ import pytest
 from starlette.requests import Request
 
 from kev_mlx.errors import BusyError
-from kev_server.body import MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, Intake, zstd
+from kev_server.body import MAX_BODY_BYTES, MAX_HELD_BYTES, SMALL_BODY_BYTES, BodyReader, zstd
 from tests.server.harness import ANSWER, NOUL, TICKET, client_of, refusal
 
 JSON = {"content-type": "application/json"}
@@ -154,13 +154,13 @@ def test_caller_that_closes_its_connections_still_reads_the_refusal(server):
 
 
 def test_bodies_held_at_once_are_bounded_and_small_ones_pass():
-    intake = Intake()
+    reader = BodyReader()
 
     def hold(size):
         async def receive():
             return {"type": "http.request", "body": bytes(size)}
 
-        return intake.hold(Request({"type": "http", "headers": []}, receive))
+        return reader.read(Request({"type": "http", "headers": []}, receive))
 
     async def fill():
         async with AsyncExitStack() as held:
@@ -192,7 +192,7 @@ def test_wrong_base_url_is_told_the_right_path(client, path, advice):
 
 
 def test_compressed_bodies_count_at_their_full_size():
-    intake, sent = Intake(), gzip.compress(bytes(MAX_BODY_BYTES))
+    reader, sent = BodyReader(), gzip.compress(bytes(MAX_BODY_BYTES))
 
     async def receive():
         return {"type": "http.request", "body": sent}
@@ -201,7 +201,7 @@ def test_compressed_bodies_count_at_their_full_size():
         async with AsyncExitStack() as held:
             for _ in range(MAX_HELD_BYTES // MAX_BODY_BYTES + 1):
                 request = Request({"type": "http", "headers": [(b"content-encoding", b"gzip")]}, receive)
-                await held.enter_async_context(intake.hold(request))
+                await held.enter_async_context(reader.read(request))
 
     with pytest.raises(BusyError):
         asyncio.run(fill())

@@ -81,7 +81,7 @@ def checked_temperature(temperature: float, where: object) -> float:
 
 
 def checked_head(tensors: Mapping[str, Any], hidden_size: int, path: Path) -> dict[str, Array]:
-    """The tensors in fp32, if they are sound and fit a backbone of this width."""
+    """The tensors in fp32, if they are finite and fit a backbone of this width."""
     expected = head_shapes(np.size(tensors.get("q.bias", ())), hidden_size)
     if count := np.size(tensors.get(f"{LOCAL}skills", ())):
         row = (hidden_size,)
@@ -109,12 +109,12 @@ def read_head(path: Path) -> Head:
     if not isinstance(tensors, dict) or not all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
         raise CheckpointError(f"The 'head' entry of {path} is not a dict of tensors.")
     values = {key: _scalar(saved.get(key)) for key in (*_FIELDS, *_SWITCHED_OFF, "head_dim")}
-    for key in _unknown_methods(saved):
-        if sha256(path) not in _RELEASED_SHA256:
-            raise CheckpointError(
-                f"{path} sets {key} = {reprlib.repr(saved[key])}, which kev-mlx does not support. Run it with the code "
-                "that trained it. An entry that changes no answer can be named in a list called 'bookkeeping'."
-            )
+    if (unknown := _unknown_methods(saved)) and sha256(path) not in _RELEASED_SHA256:
+        raise CheckpointError(
+            f"{path} sets {unknown[0]} = {reprlib.repr(saved[unknown[0]])}, which kev-mlx does not support. "
+            "Run it with the code that trained it. An entry that changes no answer can be named in a list called "
+            "'bookkeeping'."
+        )
     fields = {key: values[key] for key in _FIELDS if values[key] is not None}
     for key, value in fields.items():
         if not isinstance(value, _FIELDS[key]):

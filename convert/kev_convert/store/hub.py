@@ -46,7 +46,7 @@ class Repository(NamedTuple):
         return size or 0
 
     def fetch(self, name: str) -> None:
-        """Download a file if the repository has it, unless a sound copy is here."""
+        """Download a file if the repository has it, unless an undamaged copy is here."""
         path, listed = self.folder / name, self.files.get(name)
         if self.failure and not path.exists():
             raise CheckpointError(f"{name} of {self.repo} has not been downloaded. {self.failure}")

@@ -95,7 +95,7 @@ Input = Annotated[
 ]
 
 
-class Closed(BaseModel):
+class StrictModel(BaseModel):
     """Refuses unknown fields: to drop a misspelt one would change the question."""
 
     model_config = ConfigDict(extra="forbid")
@@ -107,7 +107,7 @@ class Closed(BaseModel):
         return dict(islice(data.items(), len(cls.model_fields) + 1)) if isinstance(data, dict) else data
 
 
-class ChoiceOption(Closed):
+class ChoiceOption(StrictModel):
     value: OptionName | bool
     description: str | None = None
 
@@ -120,12 +120,12 @@ class ChoiceOption(Closed):
         return value
 
 
-class ScoreLevel(Closed):
+class ScoreLevel(StrictModel):
     label: OptionName
     description: str | None = None
 
 
-class BaseQuestion(Closed):
+class BaseQuestion(StrictModel):
     name: Name | None = None
     instructions: Content
 

@@ -53,8 +53,8 @@ def serve_local(pool: "ModelPool") -> None:
     transport = httpx2.ASGITransport(build_app(Health(pool), Access(), queue_tokens=None))
     server = Connection("http://localhost", None, retry=False, transport=transport)
     [model] = pool.models
-    tools = Tools(server, model.name, hidden_cause=lambda: pool.failure or (not model.loaded and model.load_error))
-    with pool.upkeep():
+    tools = Tools(server, model.name, local_failure=lambda: pool.failure or (not model.loaded and model.load_error))
+    with pool.maintenance():
         asyncio.run(_serve(tools))
 
 

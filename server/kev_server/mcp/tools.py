@@ -40,7 +40,7 @@ class DecideManyArguments(Parsed):
 class Tools:
     server: Connection
     model: str | None = None
-    hidden_cause: Callable[[], object] = lambda: None  # of a 503, which a server tells only its log
+    local_failure: Callable[[], object] = lambda: None  # why a model in this process gave a 503
 
     async def decide(self, arguments: Json) -> Json:
         given = DecideArguments.parse(arguments)
@@ -86,7 +86,7 @@ class Tools:
         response = await self.server.send("POST", ROUTE, json.dumps(body).encode())
         if response.is_success or response.status_code in REFUSED:
             return response
-        raise KevError(str(self.hidden_cause() or _message(response)))
+        raise KevError(str(self.local_failure() or _message(response)))
 
 
 def _ranking(given: DecideManyArguments) -> Callable[[Json], float] | None:

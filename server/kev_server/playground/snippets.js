@@ -41,7 +41,7 @@ export function asCurl(request, root, needsKey) {
   return `${command.join(" \\\n  ")}\n${asJson(request)}\nREQUEST\n`;
 }
 
-// The SDK takes no null, number or boolean as a state. Kev reads each as the text that stands in for it here.
+// The SDK takes no null, number or boolean as a state. This sends the text that Kev would read for each.
 function pythonState(state, isJson) {
   if (!isJson) return quoted(state);
   const value = JSON.parse(state);

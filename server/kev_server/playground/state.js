@@ -16,7 +16,7 @@ export const state = {
   key: "", // never saved
   checked: false, // whether to show the form's problems, which an unfinished form is full of
   asking: null, // {began, controller}
-  answer: null, // {request, response, card, cachedTokens, totalMs, orders}
+  answer: null, // {request, response, card, cachedTokens, totalMs, orderChecks}
   error: null, // {message, problems, request}
   snippet: null, // {code, caption}
 };
