@@ -142,20 +142,21 @@ class ModelPool:
 
     def _load(self, model: ServedModel, source: ModelSource) -> None:
         """If the source is bad, keep or restore the last good model."""
-        model.load_error = None
+        model.load_error, can_serve = None, True
         try:
             self._load_newest(model, source)
         except Exception as error:
-            if model.resolved and not model.loaded:
+            model.load_error, can_serve = str(error), bool(model.loaded)
+            if model.resolved and not can_serve:
                 with suppress(Exception):  # its files may be the ones that were replaced
                     self._open(model, source, model.resolved)
-            model.load_error = str(error)
-            outcome = "The one before goes on serving." if model.loaded else "Its requests will fail."
+                    can_serve = True
+            outcome = "The one before goes on serving." if can_serve else "Its requests will fail."
             unforeseen = not isinstance(error, KevError | OSError)
             log.error("Could not load %s: %s %s", model.name, error, outcome, exc_info=unforeseen)
         with self._lock:
             model.loading = False
-            if model.load_error is not None and not model.loaded:
+            if not can_serve:
                 for waiter in model.take_waiting():
                     waiter.set_exception(unavailable(CANNOT_LOAD, retry_after=2))
             self._serve_waiting(model)

@@ -268,6 +268,20 @@ async def test_unloaded_release_comes_back_from_its_conversion_if_its_folder_goe
         assert await caller.ask() == OLD
 
 
+async def test_request_just_after_a_restored_model_is_unloaded_is_answered(truth, tmp_path, monkeypatch):
+    folder, go_on = shutil.copytree(golden.checkpoint_folder(OLD), tmp_path / "trained"), threading.Event()
+    monkeypatch.setattr(pool_module.log, "error", lambda *_, **__: go_on.wait(60))  # holds the loader at its end
+    async with serving(truth, folder, keep_alive=0, base=golden.base_folder(OLD)) as caller:
+        [model] = caller.pool.models
+        await until(lambda: not model.copies)
+        (folder / "head.pt").write_text("not a checkpoint")
+        await until(lambda: model.loads == 2 and not model.copies)
+        asking = asyncio.create_task(caller.ask())
+        await until(lambda: model.waiting)
+        go_on.set()
+        assert await asking == OLD
+
+
 async def test_model_that_cannot_come_back_gets_503_until_it_can(truth, converted, live):
     async with serving(truth, live, keep_alive=0) as caller:
         await until(lambda: not caller.pool.models[0].copies)
