@@ -223,14 +223,15 @@ class ModelPool:
                 on_mlx_thread(cache.clear)
 
     def _maintain(self, stop: Event) -> None:
-        while not stop.wait(TICK_SECONDS):
-            self._reload_changed()
-            if self._load_lock.acquire(blocking=False):
-                try:
-                    self._unload_idle()
-                finally:
-                    self._load_lock.release()
-            self._release_when_due()
+        with suppress(KevError):  # Python is exiting, and the MLX thread has gone
+            while not stop.wait(TICK_SECONDS):
+                self._reload_changed()
+                if self._load_lock.acquire(blocking=False):
+                    try:
+                        self._unload_idle()
+                    finally:
+                        self._load_lock.release()
+                self._release_when_due()
 
     def _reload_changed(self) -> None:
         asked = self._reload_asked and not any(model.loading for model in self.models)

@@ -17,6 +17,7 @@ import kev_convert
 import kev_mlx
 from kev_convert import Converted
 from kev_convert.store.budget import WORKING_BYTES, weight_bytes
+from kev_mlx.engine.thread import EXITING
 from kev_mlx.settings import Settings
 from kev_server import pool as pool_module
 from kev_server import sources
@@ -202,6 +203,14 @@ async def test_full_cache_makes_room_before_more_weights_are_loaded(truth, conve
         swap(live, converted[NEW])
         await until(lambda: when_loaded)
         assert when_loaded == [0]
+
+
+def test_maintenance_ends_quietly_when_python_exits(monkeypatch):
+    pool = pool_module.ModelPool([])
+    pool._release_at = 0
+    monkeypatch.setattr(pool_module, "on_mlx_thread", too_late := Mock(side_effect=kev_mlx.KevError(EXITING)))
+    pool._maintain(threading.Event())
+    assert too_late.called
 
 
 async def test_touching_a_folder_reloads_nothing(truth, live):
