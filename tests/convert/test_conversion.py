@@ -83,7 +83,8 @@ def test_quantizing_is_mlxs_and_spares_the_gates_and_the_embedding(bits, lora):
 def test_quantizing_awkward_groups_is_mlxs_and_does_not_call_it(bits, lora, monkeypatch):
     noise = np.random.default_rng(0).normal(size=(40, 192))
     rows = [noise * size for size in (1e-30, 1e-8, 1e-6, 1, 1e30)]
-    rows += [abs(noise), -abs(noise), noise + 1000, noise.round(), np.sign(noise), noise * 0, noise * 0 + 3]
+    rows += [abs(noise), -abs(noise), noise + 1000, noise.round(), np.sign(noise)]
+    rows += [noise * 0 + constant for constant in (0, 3, -3)]
     values = np.concatenate(rows).astype(np.float32)
     expected = mx.quantize(mx.array(values), 64, bits, stream=mx.cpu)
     assert [ours.tobytes() for ours in quantize(values, bits)] == [np.array(part).tobytes() for part in expected]

@@ -79,9 +79,9 @@ def quantize(values: Array, bits: int) -> tuple[Array, Array, Array]:
     It is in NumPy so that any thread can convert a model while the MLX thread answers with another.
     """
     groups, top = values.reshape(len(values), -1, GROUP_SIZE), np.float32(2**bits - 1)
-    low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    low, high = (f.reduce(groups, -1, keepdims=True) for f in (np.fmin, np.fmax))  # much faster than `min` and `max`
     # Level 0 is the value furthest from zero, and the step is adjusted so that zero falls on a level too.
-    from_low, step = -low > high, np.maximum((high - low) / top, np.float32(1e-7))
+    from_low, step = abs(low) > abs(high), np.maximum((high - low) / top, np.float32(1e-7))
     edge, step = np.where(from_low, low, high), np.where(from_low, step, -step)
     steps_to_zero = np.rint(edge / step)
     scales = np.divide(edge, steps_to_zero, out=step, where=steps_to_zero != 0)
