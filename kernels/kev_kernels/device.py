@@ -6,7 +6,7 @@ from functools import cache
 
 # How the CPU allocator, the Metal allocator and a failed Metal command buffer word it.
 OUT_OF_MEMORY = ("malloc]", "Insufficient Memory", "OutOfMemory")
-M5 = 17  # its GPU's generation
+DARWIN_OF_MACOS_26_2 = (25, 2)
 
 
 def on_gpu() -> bool:
@@ -26,16 +26,17 @@ def working_set_bytes() -> int | None:
 @cache
 def has_neural_accelerators() -> bool:
     """Whether MLX uses the matrix units of an M5 or later."""
-    return _chip_generation() >= M5 and not why_accelerators_idle()
+    return _has_matrix_units() and not why_accelerators_idle()
 
 
 def why_accelerators_idle() -> str | None:
     """On a chip that has matrix units, what keeps MLX from using them. MLX itself says nothing."""
     from importlib.metadata import distributions
 
-    if _chip_generation() < M5:
+    if not _has_matrix_units():
         return None
-    if tuple(map(int, platform.mac_ver()[0].split("."))) < (26, 2):
+    # Not `platform.mac_ver`: macOS 26 tells a Python that was built for an earlier one that it is 16.0.
+    if tuple(map(int, platform.release().split("."))) < DARWIN_OF_MACOS_26_2:
         return "they need macOS 26.2 or later"
     for package in distributions(name="mlx-metal"):
         if (built_for := re.search(r"macosx_(\d+)", package.read_text("WHEEL") or "")) and int(built_for[1]) < 26:
@@ -43,9 +44,9 @@ def why_accelerators_idle() -> str | None:
     return None
 
 
-def _chip_generation() -> int:
-    """The number in Metal's name for the GPU's architecture, such as applegpu_g17s. 0 for any other device."""
+def _has_matrix_units() -> bool:
+    """MLX's rule, from the GPU's name: generation 17 (an M5 is applegpu_g17g), or 18 for a phone's chip ("p")."""
     import mlx.core as mx
 
-    found = re.fullmatch(r"applegpu_g(\d+)\w", str(mx.device_info().get("architecture")))
-    return int(found[1]) if found else 0
+    found = re.fullmatch(r"applegpu_g(\d+)(\w)", str(mx.device_info().get("architecture")))
+    return found is not None and int(found[1]) >= (18 if found[2] == "p" else 17)

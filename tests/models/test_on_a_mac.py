@@ -95,19 +95,22 @@ def test_the_wired_limit_never_passes_the_working_set_which_mlx_would_refuse(cal
 
 
 @pytest.mark.parametrize(
-    ("architecture", "macos", "wheel", "used", "warning"),
+    ("architecture", "darwin", "wheel", "used", "warning"),
     [
-        ("applegpu_g17s", "26.2", 26, True, None),
-        ("applegpu_g17g", "26.3.1", 14, False, "built for macOS 14"),
-        ("applegpu_g17g", "26.1", 26, False, "need macOS 26.2"),
-        ("applegpu_g16s", "15.5", 15, False, None),
+        ("applegpu_g17s", "25.2.0", 26, True, None),
+        ("applegpu_g17g", "25.3.0", 14, False, "built for macOS 14"),
+        ("applegpu_g17g", "25.1.0", 26, False, "need macOS 26.2"),
+        ("applegpu_g16s", "24.5.0", 15, False, None),
+        ("applegpu_g17p", "25.3.0", 26, False, None),
+        ("applegpu_g17p", "25.3.0", 15, False, None),
     ],
 )
-def test_doctor_says_when_an_m5s_accelerators_are_idle(architecture, macos, wheel, used, warning, monkeypatch):
+def test_doctor_says_when_an_m5s_accelerators_are_idle(architecture, darwin, wheel, used, warning, monkeypatch):
     package = SimpleNamespace(read_text=lambda name: f"Tag: py3-none-macosx_{wheel}_0_arm64")
     monkeypatch.setenv("KEV_MLX_ROUTE", "ops")
     monkeypatch.setattr(mx, "device_info", lambda: {"device_name": "Apple", "architecture": architecture})
-    monkeypatch.setattr("platform.mac_ver", lambda: (macos, (), ""))
+    monkeypatch.setattr("platform.release", lambda: darwin)
+    monkeypatch.setattr("platform.mac_ver", lambda: ("16.0", (), ""))  # macOS 26, to a Python built for an earlier one
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [package])
     assert device.has_neural_accelerators.__wrapped__() == used
     report = CliRunner().invoke(app, ["doctor"], catch_exceptions=False).stdout
