@@ -199,7 +199,7 @@ class Kev:
         waiting.popleft()
         if isinstance(first, KevError):
             return first
-        if isinstance(error, ModelError) and not any(engine.failure for engine in self.engines):
+        if isinstance(error, ModelError) and not any(engine.failure or engine.closed for engine in self.engines):
             return error
         return first.result()
 

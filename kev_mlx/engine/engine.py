@@ -17,7 +17,7 @@ from kev_mlx.engine.memory import AnswerMemory, BranchOutput, Floats
 from kev_mlx.engine.plan import JobPart, PassPlan
 from kev_mlx.engine.runner import PassResult, Runner, state_means
 from kev_mlx.engine.scheduler import Scheduler
-from kev_mlx.engine.thread import on_mlx_thread, require_mlx_thread, schedule
+from kev_mlx.engine.thread import is_mlx_thread, on_mlx_thread, require_mlx_thread, schedule
 from kev_mlx.errors import BusyError, KevError, ModelChangedError, ModelError
 from kev_mlx.gpu_memory import release_free_memory, wire_weights
 from kev_mlx.protocol.encoder import Prompt
@@ -58,7 +58,8 @@ class Engine:
         self.closed = False
         self.on_pass: Callable[[PassReport], None] = lambda report: None
         self._scheduler = Scheduler(cache, self.memory, settings)
-        self._lock = threading.Lock()
+        # Reentrant: the garbage collector may close an abandoned stream, which cancels its jobs, while this is held.
+        self._lock = threading.RLock()
         self._arrivals: list[Job] = []
         self._load = 0  # the queue's tokens as they count against a limit
         self._stepping = False
@@ -110,7 +111,10 @@ class Engine:
             was_closed, self.closed = self.closed, True
         if not was_closed:
             with suppress(KevError):  # the thread is gone, at exit or in a forked child
-                on_mlx_thread(free)
+                if is_mlx_thread():  # from a future's callback or the garbage collector; it cannot wait for itself
+                    schedule(free)
+                else:
+                    on_mlx_thread(free)
 
     def _enter(self, job: Job, load: int) -> None:
         tokens = job.prompt.tokens

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Lock, Thread, current_thread
 from typing import TypeVar
 
 import mlx.core as mx
@@ -34,6 +34,10 @@ def require_mlx_thread() -> None:
         raise KevError(FORKED)
     if _exiting:
         raise KevError(EXITING)
+
+
+def is_mlx_thread() -> bool:
+    return current_thread() is _thread
 
 
 def schedule(task: Callable[[], None]) -> None:

@@ -107,6 +107,31 @@ def test_closing_frees_the_model_and_fails_what_is_waiting():
     kev.close()
 
 
+def test_a_model_closed_in_mid_stream_is_no_one_requests_fault():
+    kev = golden.load(pass_tokens=64)
+    results = kev.results([request(0), {"state": "7" * 50_000, "questions": QUESTIONS}])
+    next(results)
+    kev.close()
+    with pytest.raises(KevError, match="closed"):
+        next(results)
+
+
+def test_the_garbage_collector_may_end_a_stream_or_close_a_model_at_any_moment():
+    """On the model's thread, and inside a call that holds the queue's lock. In a child, since a fault would hang."""
+    script = """
+import kev_mlx
+from kev_mlx.engine import on_mlx_thread
+kev = kev_mlx.load("demo", pass_tokens=8)
+stream = kev.stream({"state": state, "questions": {"q": {"type": "noul"}}} for state in ("x", "7" * 50_000))
+next(stream)
+with kev.engine._lock:
+    stream.close()
+on_mlx_thread(kev.close)
+print(on_mlx_thread(lambda: (kev.engine.queued_requests, hasattr(kev.engine, "runner"))))
+"""
+    assert python(script).stdout == "(0, False)\n"
+
+
 def test_the_fingerprint_follows_all_that_moves_an_answer_and_nothing_else():
     moving = [{}, {"temperature": 3}, {"orders": 2}, {"date_facts": True}, {"truncate_states": True}, {"bits": 8}]
     fingerprints = [golden.load(**settings).fingerprint for settings in moving] + [
