@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     import mlx.core as mx
 
 Indices = NDArray[np.int32]
+# By number of layers run: a sequence's hidden states added up, [H]. The first token is left out, because it is the
+# same in every state and its huge values would swamp the others.
+Sums = Mapping[int, NDArray[np.float32]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +66,7 @@ class Prefix:
     blocks: tuple[Block, ...]
     recurrent: Recurrent | None
     depth: int | None = None  # how many layers it holds, if its pass stopped before the last
-    # By number of layers run: the summed hidden states of its tokens after the first, where its pass pooled them.
-    sums: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)
+    sums: Sums = field(default_factory=dict)  # at the depths that its pass pooled
 
     @property
     def length(self) -> int:

@@ -15,7 +15,7 @@ from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.job import Job, Outcome
 from kev_mlx.engine.memory import AnswerMemory, BranchOutput, Floats
 from kev_mlx.engine.plan import JobPart, PassPlan
-from kev_mlx.engine.runner import PassResult, Runner, state_means
+from kev_mlx.engine.runner import PassResult, Runner
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.engine.thread import is_mlx_thread, on_mlx_thread, require_mlx_thread, schedule
 from kev_mlx.errors import BusyError, KevError, ModelChangedError, ModelError
@@ -152,10 +152,10 @@ class Engine:
         began, jobs = time.perf_counter(), [part.job for part in plan.parts]
         try:
             result = self._forward(plan) if plan.rows else None
+            leftovers = self._read_out(plan.parts, result.readouts) if result else {}
         except (OverflowError, MemoryError, ModelChangedError) as error:
             self._recover(jobs, error)
             return
-        leftovers = self._read_out(plan.parts, result.readouts) if result else {}
         self._share_answers(plan.parts, _pooled_states(plan.parts, result))
         seconds = time.perf_counter() - began
         if result:
@@ -171,7 +171,10 @@ class Engine:
         except (OverflowError, MemoryError) as error:  # the unfinished jobs repeat this pass
             self._recover([part.job for part in unfinished], error)
             return
+        # With no read-outs to wait for, a GPU was still at work on the pass itself.
+        snapshot_seconds = time.perf_counter() - began - seconds
         for part in unfinished:
+            part.job.outcome.model_seconds += snapshot_seconds
             part.job.outcome.cached_tokens += part.reused_tokens
             part.job.readouts, part.job.failed_allocations = leftovers.get(part.job, part.job.readouts), 0
         plan.commit(prefixes)
@@ -268,14 +271,10 @@ class Engine:
 
 def _pooled_states(parts: list[JobPart], result: PassResult | None) -> dict[bytes, BranchOutput]:
     """By task key. A state that is cached whole needs no pass."""
-    pooled = {}
+    pooled, new_sums = {}, result.sums if result else {}
     for part in parts:
         if part.pooled and (node := part.progress.state.node):
-            if isinstance(node, Prefix):
-                means = state_means(node.sums, node.length)
-            else:
-                assert result is not None
-                means = result.means(node)
-            rows = np.stack([means[depth] for depth in part.job.prompt.pooling.depths])
-            pooled[part.pooled.key] = BranchOutput(np.empty(0, np.float32), rows)
+            prompt, sums = part.job.prompt, node.sums if isinstance(node, Prefix) else new_sums[node]
+            means = np.stack([sums[depth] for depth in prompt.pooling.depths]) / max(1, len(prompt.state) - 1)
+            pooled[part.pooled.key] = BranchOutput(np.empty(0, np.float32), means)
     return pooled

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kev_kernels.device import OUT_OF_MEMORY, on_gpu
 from kev_kernels.ops.elementwise import fused
 from kev_kernels.route import Route
-from kev_kernels.tree import Block, Indices, Prefix, Segment, Tree
+from kev_kernels.tree import Block, Indices, Prefix, Segment, Sums, Tree
 from kev_mlx.gpu_memory import wire_weights
 from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
 from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
@@ -27,44 +27,37 @@ WARM_UP_PASSES = ((4, [4]), (40, [8] * 2), (104, [8] * 3), (96, [8] * 8))
 WARM_UP_PREFIX = 4096  # tokens, for which attention has other kernels
 
 
+@contextmanager
+def _raising_memory_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if any(words in str(error) for words in OUT_OF_MEMORY):
+            raise MemoryError(str(error)) from None
+        raise
+
+
 @dataclass
 class PassResult:
     """A pass whose read-outs are ready. Its snapshots are taken on demand, so that answers need not wait for them."""
 
     readouts: NDArray[np.float32]  # [R, H]
+    sums: dict[Segment | Prefix, Sums]  # from the start of a sequence to the end of each node of the tree
     _tree: Tree
     _states: list[LayerState]
     _depth: int | None
-    _sums: dict[int, NDArray[np.float32]]  # by depth: [segments, H], each segment's own rows
 
-    def means(self, node: Segment | Prefix) -> dict[int, NDArray[np.float32]]:
-        """By pooled depth: the mean hidden state [H] of the tokens up to the node's end, cached ones included.
-
-        The first token is left out: it is the same in every state, and its huge values would swamp the others.
-        """
-        length = node.length if isinstance(node, Prefix) else int(self._tree.positions[self._tree.rows[node][-1]]) + 1
-        return state_means(self._sums_through(node), length)
-
+    @_raising_memory_error()
     def snapshots(self) -> dict[Segment, Prefix]:
         """A prefix for each kept segment, evaluated and checked. Raises `OverflowError` or `MemoryError`."""
-        with _raising_memory_error():
-            prefixes = kept_prefixes(self._tree, self._states, self._depth, self._sums_through)
-            new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
-            # A value that is not finite spoils its row in every later layer, so the last layer's state shows them all.
-            finite = [_all_finite(array) for state in self._states[-1:] if prefixes for array in state or ()]
-            mx.eval(new, finite)
+        prefixes = kept_prefixes(self._tree, self._states, self._depth, self.sums)
+        new = [(p.blocks[-1].keys, p.blocks[-1].values, *(p.recurrent or ())) for p in prefixes.values()]
+        # A value that is not finite spoils its row in every later layer, so the last layer's state shows them all.
+        finite = [_all_finite(array) for state in self._states[-1:] if prefixes for array in state or ()]
+        mx.eval(new, finite)
         if not all(finite):
             raise OverflowError
         return prefixes
-
-    def _sums_through(self, node: Segment | Prefix) -> Mapping[int, NDArray[np.float32]]:
-        """A depth that the cached prefix did not pool is left out."""
-        if isinstance(node, Prefix):
-            return node.sums
-        own = {depth: sums[self._tree.segments.index(node)].copy() for depth, sums in self._sums.items()}
-        if node.parent is None:
-            return own
-        return {depth: total + own[depth] for depth, total in self._sums_through(node.parent).items() if depth in own}
 
 
 @dataclass
@@ -85,6 +78,7 @@ class Runner:
                 runner._warm_up()
         return runner
 
+    @_raising_memory_error()
     def run(
         self,
         segments: Sequence[Segment],
@@ -95,29 +89,29 @@ class Runner:
     ) -> PassResult:
         """One pass, through the first `depth` layers or all. Raises `OverflowError` or `MemoryError`.
 
-        `pooled_depths` are numbers of layers (0 for the embeddings) at which `PassResult.means` is wanted.
+        `pooled_depths` are numbers of layers (0 for the embeddings) at which `PassResult.sums` are wanted.
         """
         tree, dtype = Tree([*segments, *_filler(segments)]), mx.float32 if use_fp32 else self.dtype
         if not all(prefix.serves(depth) for prefix in tree.prefixes):
             raise ValueError("A pass cannot continue a prefix of fewer layers than its own.")
-        with _raising_memory_error():
-            output = self.backbone(
-                tree, dtype, self.route, depth=depth, hidden_after=pooled_depths, run_layer=_run_and_launch
-            )
-            sums = {count: _membership(tree) @ hidden for count, hidden in output.hidden.items()}
-            readouts = output.readouts
-            if not len(readouts):  # a chunk of a state: launch nothing on no rows
-                readouts = mx.array(np.empty(readouts.shape, np.float32))
-            mx.eval(readouts, sums)
-        result = PassResult(np.array(readouts), tree, output.states, depth, {n: np.array(x) for n, x in sums.items()})
-        if not all(np.isfinite(array).all() for array in (result.readouts, *result._sums.values())):
+        output = self.backbone(
+            tree, dtype, self.route, depth=depth, hidden_after=pooled_depths, run_layer=_run_and_launch
+        )
+        pooled = {count: _membership(tree) @ hidden for count, hidden in output.hidden.items()}
+        # A chunk of a state has no read-outs, and no kernel is launched on no rows.
+        rows = output.readouts if len(output.readouts) else mx.array(np.empty(output.readouts.shape, np.float32))
+        mx.eval(rows, pooled)
+        readouts, own_sums = np.array(rows), {count: np.array(sums) for count, sums in pooled.items()}
+        if not all(np.isfinite(array).all() for array in (readouts, *own_sums.values())):
             raise OverflowError
-        return result
+        return PassResult(readouts, _running_sums(tree, own_sums), tree, output.states, depth)
 
+    @_raising_memory_error()
     def logits(self, readouts: NDArray[np.float32], option_counts: Sequence[int]) -> list[NDArray[np.float32]]:
         """Apart from `run`, because a long question's read-outs come from several passes."""
-        logits = np.array(self.head(mx.array(readouts), option_counts, self.route))
-        return np.split(logits, np.cumsum(option_counts[:-1], dtype=int))
+        logits = self.head(mx.array(readouts), option_counts, self.route)
+        mx.eval(logits)  # numpy would evaluate it too, but could not pass on an error
+        return np.split(np.array(logits), np.cumsum(option_counts[:-1], dtype=int))
 
     def prefetch(self, tokens: Indices) -> None:
         """Read these tokens' embeddings from disk now, so that no pass waits for them. Call it from any thread."""
@@ -155,10 +149,6 @@ def _filler(segments: Sequence[Segment]) -> list[Segment]:
     return [Segment(np.resize(segments[0].tokens, spare))] if spare else []
 
 
-def state_means(sums: Mapping[int, NDArray[np.float32]], length: int) -> dict[int, NDArray[np.float32]]:
-    return {depth: total / np.float32(max(1, length - 1)) for depth, total in sums.items()}
-
-
 def _run_and_launch(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
     """Start the device on this layer while Python builds the next."""
     hidden, state = layer(hidden, step)
@@ -173,14 +163,13 @@ def _membership(tree: Tree) -> mx.array:
     return mx.array(np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1) * (tree.positions > 0))
 
 
-@contextmanager
-def _raising_memory_error() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if any(words in str(error) for words in OUT_OF_MEMORY):
-            raise MemoryError(str(error)) from None
-        raise
+def _running_sums(tree: Tree, own_sums: Mapping[int, NDArray[np.float32]]) -> dict[Segment | Prefix, Sums]:
+    """Add each segment's own sums, [segments, H] by depth, to its parent's. A depth that it lacks is left out."""
+    sums: dict[Segment | Prefix, Sums] = {prefix: prefix.sums for prefix in tree.prefixes}
+    for index, segment in enumerate(tree.segments):
+        before = sums[segment.parent] if segment.parent else dict.fromkeys(own_sums, np.zeros(1, np.float32))
+        sums[segment] = {depth: before[depth] + own[index] for depth, own in own_sums.items() if depth in before}
+    return sums
 
 
 @fused

@@ -1,13 +1,11 @@
 """Turns the layers' states after a pass into prefixes that later passes continue."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
 
-from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Tree
+from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Sums, Tree
 from kev_mlx.models.layers import KeysAndValues, LayerState
 
 # A growing transcript adds a small block each turn, and every block costs each later pass a launch per layer.
@@ -16,10 +14,7 @@ MOST_SMALL_BLOCKS = 8
 
 
 def kept_prefixes(
-    tree: Tree,
-    states: Sequence[LayerState],
-    depth: int | None,
-    sums_through: Callable[[Segment], Mapping[int, NDArray[np.float32]]],
+    tree: Tree, states: Sequence[LayerState], depth: int | None, sums: Mapping[Segment | Prefix, Sums]
 ) -> dict[Segment, Prefix]:
     """Each prefix gets copies. A view would keep the whole pass's arrays alive, and the cache would not count them."""
     if not tree.kept:
@@ -39,9 +34,7 @@ def kept_prefixes(
         parts = [mx.stack([layer[index, ...] for layer in layers]) for layers in zip(*delta, strict=True)]
         recurrent = Recurrent(*parts) if parts else None
         # A shallow pass's blocks may have fewer layers than the earlier ones, and cannot be joined to them.
-        prefixes[segment] = Prefix(
-            _merge_small(blocks) if depth is None else blocks, recurrent, depth, sums_through(segment)
-        )
+        prefixes[segment] = Prefix(_merge_small(blocks) if depth is None else blocks, recurrent, depth, sums[segment])
     return prefixes
 
 

@@ -74,3 +74,12 @@ def test_a_repeated_state_is_pooled_once():
     checked(kev, ("123", SHALLOW), ("123", SHALLOW))
     checked(kev, ("123", SHALLOW))
     assert kev.engine.stats.rows == 4
+
+
+def test_a_thousand_states_that_each_continue_the_one_before_share_a_pass():
+    kev = golden.load(pass_tokens=1024, cache_mb=0)
+    whole = prompt(kev, PREAMBLE * 11, Pooling((0,), state_only=True))
+    prompts = [replace(whole, state=whole.state[:length]) for length in range(1, 1025)]
+    last = kev.engine.submit(prompts)[-1].result()
+    np.testing.assert_allclose(last.state_means, on_mlx_thread(lambda: means(kev, prompts[-1])), atol=1e-4)
+    assert (kev.engine.stats.passes, kev.engine.stats.rows) == (1, 1024)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from random import Random
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -254,6 +255,14 @@ def test_answers_do_not_wait_for_snapshots_and_survive_their_failure(monkeypatch
     assert on_mlx_thread(lambda: (answered, len(kev.engine.cache))) == ([True], 0)
 
 
+def test_the_wait_for_a_chunks_snapshot_counts_as_model_time(monkeypatch):
+    """A chunk has no read-outs, so a GPU is first waited for there."""
+    kev, waits, snapshots = golden.load(MODELS[0], pass_tokens=100), [], PassResult.snapshots
+    monkeypatch.setattr("kev_mlx.engine.engine.time", SimpleNamespace(perf_counter=lambda: len(waits)))
+    monkeypatch.setattr(PassResult, "snapshots", lambda result: waits.append(1) or snapshots(result))
+    assert kev.decide(digits(1, 299), {"q": {"type": "noul"}}).latency_ms == 3000
+
+
 def failing(kev, monkeypatch, message, when):
     """Make the model raise as MLX would, on the trees that `when` picks."""
     backbone = kev.engine.runner.backbone
@@ -271,6 +280,19 @@ def test_a_failed_allocation_evicts_and_tries_again(monkeypatch):
     kev = golden.load(MODELS[0])
     kev.decide(digits(1, 99), QUESTIONS)
     failing(kev, monkeypatch, "[metal::malloc] Resource limit exceeded.", lambda tree: len(kev.engine.cache) > 0)
+    assert rows_for(kev, MODELS[0], request("x")) == 2
+    assert kev.engine.stats.oom_retries == 1
+
+
+def test_a_failed_allocation_in_the_head_is_tried_again_too():
+    kev = golden.load(MODELS[0])
+    head = kev.engine.runner.head
+
+    def fail_once(*_):
+        kev.engine.runner.head = head
+        raise RuntimeError("[metal::malloc] Resource limit exceeded.")
+
+    kev.engine.runner.head = fail_once
     assert rows_for(kev, MODELS[0], request("x")) == 2
     assert kev.engine.stats.oom_retries == 1
 

@@ -1,7 +1,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from kev_kernels.ops import OPS
 from kev_mlx.engine import on_mlx_thread
@@ -59,6 +59,7 @@ def overflowing(name, dtype, **settings):
 
     def scale():
         layer = backbone.layers[0]
+        layer.update(tree_map(mx.array, layer.parameters()))  # other loaded models share the arrays
         layer.post_attention_layernorm.weight[0] = 1
         for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
             projection.weight[0] = 0

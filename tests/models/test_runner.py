@@ -57,8 +57,9 @@ def test_a_mean_is_the_same_however_its_state_was_cut(depth, cached_by, runner):
     second = Segment(TOKENS[13:30], prefix)
     third = Segment(TOKENS[30:], second, keep=True)
     result = runner.run([Segment(TOKENS[::-1]), second, third], **options)
-    for node, stop in ((prefix, 12), (second, 29), (third, 39), (result.snapshots()[third], 39)):
-        np.testing.assert_allclose(result.means(node)[depth], expected[:stop].mean(0), atol=1e-4, rtol=1e-4)
+    found = [*(result.sums[node] for node in (prefix, second, third)), result.snapshots()[third].sums]
+    for sums, stop in zip(found, (12, 29, 39, 39), strict=True):
+        np.testing.assert_allclose(sums[depth] / stop, expected[:stop].mean(0), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("held", "wanted"), [(0, 1), (0, None), (2, 3), (2, None)])
@@ -102,7 +103,7 @@ def test_a_gpus_pass_is_filled_to_whole_tiles_and_gives_the_same(rows, filled, m
     result = runner.run(segments, pooled_depths=[2])
     assert seen[0] == filled
     np.testing.assert_allclose(result.readouts, plain.readouts, atol=1e-4)
-    np.testing.assert_allclose(result.means(trunk)[2], plain.means(trunk)[2], atol=1e-4)
+    np.testing.assert_allclose(*(each.sums[trunk][2] / (rows - 5) for each in (result, plain)), atol=1e-4)
     assert result.snapshots()[trunk].length == rows - 4
 
 
