@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from kev_convert import Manifest
 from kev_mlx.engine import Engine
-from kev_mlx.engine.futures import mapped, wait_for_all
+from kev_mlx.engine.futures import then, wait_for_all
 from kev_mlx.errors import KevError, ModelError, Problem, RequestError
 from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder
@@ -143,7 +143,7 @@ class Kev:
         """Queue requests together, so that they can share a pass. Every way of asking goes through here."""
         outcomes = self.engine.submit([prepared.prompt for prepared in requests], queue_limit)
         return [
-            mapped(outcome, partial(Result, prepared, temperature=self.temperature, calibration=self.calibration))
+            then(outcome, partial(Result, prepared, temperature=self.temperature, calibration=self.calibration))
             for prepared, outcome in zip(requests, outcomes, strict=True)
         ]
 

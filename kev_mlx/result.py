@@ -9,8 +9,8 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from kev_kernels.tree import Floats
 from kev_mlx.engine.job import Outcome
-from kev_mlx.engine.memory import Floats
 from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder, Prompt
 from kev_mlx.protocol.render import RenderedQuestion

@@ -13,7 +13,6 @@ from kev_kernels.ops import OPS
 from kev_kernels.route import DeltaInputs, DeltaWeights, Rope, Route
 from kev_kernels.shapes import (
     EVERY_PASS,
-    KERNELS,
     AttentionShape,
     DeltaShape,
     KernelShape,
@@ -33,21 +32,22 @@ def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
     if not on_gpu() and not _ops_wanted():
         return CPU
     judged = zip(shapes, verdicts(shapes, dtype), strict=False)
-    wins = {(KERNELS[type(shape)], shape, name) for shape, verdict in judged for name in verdict.wins}
+    wins = {(type(shape), shape, name) for shape, verdict in judged for name in verdict.wins}
     if not wins:
         return OPS
 
-    def route(shape: KernelShape, pass_class: str, narrow: Sequence[mx.array], fp32: Sequence[mx.array]) -> Route:
-        checked = all(x.dtype == dtype for x in narrow) and all(x.dtype == mx.float32 for x in fp32)
-        return METAL if checked and (KERNELS[type(shape)], shape, pass_class) in wins else OPS
+    def route(shape: KernelShape, pass_class: str, in_dtype: Sequence[mx.array], in_fp32: Sequence[mx.array]) -> Route:
+        checked = all(x.dtype == dtype for x in in_dtype) and all(x.dtype == mx.float32 for x in in_fp32)
+        return METAL if checked and (type(shape), shape, pass_class) in wins else OPS
 
     def gated_delta(
         tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
     ) -> tuple[mx.array, Recurrent | None]:
-        narrow, fp32 = [*inputs], [weights.conv, weights.a_log, weights.dt_bias, weights.norm]
+        in_dtype, in_fp32 = [*inputs], [weights.conv, weights.a_log, weights.dt_bias, weights.norm]
         if past:
-            narrow, fp32 = [*narrow, past.tails], [*fp32, past.matrices]
-        return route(DeltaShape.of(weights), delta_class(tree), narrow, fp32).gated_delta(tree, inputs, weights, past)
+            in_dtype, in_fp32 = [*in_dtype, past.tails], [*in_fp32, past.matrices]
+        chosen = route(DeltaShape.of(weights), delta_class(tree), in_dtype, in_fp32)
+        return chosen.gated_delta(tree, inputs, weights, past)
 
     def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
         shape, pass_class = AttentionShape.of(queries, keys), attention_class(reach, len(keys))
@@ -67,9 +67,7 @@ def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
 
 def verdicts(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> list[Verdict]:
     """One for each of the model's kernels, or none if `why_only_ops` gives a reason."""
-    if why_only_ops():
-        return []
-    return [verdict_on(shape, dtype) for shape in shapes]
+    return [] if why_only_ops() else [verdict_on(shape, dtype) for shape in shapes]
 
 
 def why_only_ops() -> str | None:

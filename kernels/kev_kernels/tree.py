@@ -22,10 +22,12 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import mlx.core as mx
 
+Key = TypeVar("Key")
 Indices = NDArray[np.int32]
+Floats = NDArray[np.float32]
 # By number of layers run: a sequence's hidden states added up, [H]. The first token is left out, because it is the
 # same in every state and its huge values would swamp the others.
-Sums = Mapping[int, NDArray[np.float32]]
+Sums = Mapping[int, Floats]
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +115,25 @@ class Reach:
     cached_keys: int
 
 
+Layout = TypeVar("Layout")
+Options = TypeVarTuple("Options")
+Tables = TypeVar("Tables")
+
+
+def once_per_pass(build: Callable[[Layout, *Options], Tables]) -> Callable[[Layout, *Options], Tables]:
+    """Cache index tables for as long as their `Tree` or `Reach` lives, so that the layers of a pass share them."""
+    built: WeakKeyDictionary[Layout, dict[tuple[*Options], Tables]] = WeakKeyDictionary()
+
+    @wraps(build)
+    def tables(layout: Layout, *options: *Options) -> Tables:
+        by_options = built.setdefault(layout, {})
+        if options not in by_options:
+            by_options[options] = build(layout, *options)
+        return by_options[options]
+
+    return tables
+
+
 class Tree:
     """The layout of one pass. Segments lie end to end in the order given, each after its parent."""
 
@@ -124,7 +145,6 @@ class Tree:
         self.rows = _end_to_end({segment: len(segment.tokens) for segment in segments})
         self.tokens = np.concatenate([segment.tokens for segment in segments])
         self._cached_keys = sum(block.length for block in self.blocks)
-        self._taps: dict[int, tuple[Indices, Indices]] = {}
 
     @cached_property
     def trunks(self) -> list[Segment]:
@@ -153,27 +173,24 @@ class Tree:
         """The mask for queries at the read-out rows alone."""
         return self._reach({segment: segment.readouts for segment in self.segments if segment.readouts})
 
+    @once_per_pass
     def taps(self, width: int) -> tuple[Indices, Indices]:
         """The convolution's inputs: [T, W] for each row (itself last), and [kept, W - 1] for each kept segment's tail.
 
         They index the T rows, then W - 1 tail rows for each prefix, then one row of zeros.
         """
-        if width not in self._taps:
-            total, reach = len(self.tokens), width - 1
-            tails: dict[Segment | Prefix | None, list[int]] = {None: [total + len(self.prefixes) * reach] * reach}
-            for index, prefix in enumerate(self.prefixes):
-                tails[prefix] = [total + index * reach + tap for tap in range(reach)]
-            history: list[int] = []
-            windows: list[int] = []
-            for segment, rows in self.rows.items():
-                windows += range(len(history), len(history) + len(rows))
-                history += [*tails[segment.parent], *rows]
-                tails[segment] = history[len(history) - reach :]
-            self._taps[width] = (
-                np.array(history, np.int32)[np.add.outer(windows, np.arange(width))],
-                np.array([tails[segment] for segment in self.kept], np.int32).reshape(len(self.kept), reach),
-            )
-        return self._taps[width]
+        total, tail = len(self.tokens), width - 1
+        tails: dict[Segment | Prefix | None, list[int]] = {None: [total + len(self.prefixes) * tail] * tail}
+        for index, prefix in enumerate(self.prefixes):
+            tails[prefix] = [total + index * tail + tap for tap in range(tail)]
+        history: list[int] = []  # for each segment, its parent's tail and then its own rows
+        windows: list[int] = []  # where each row's inputs start in `history`
+        for segment, rows in self.rows.items():
+            windows += range(len(history), len(history) + len(rows))
+            history += [*tails[segment.parent], *rows]
+            tails[segment] = history[len(history) - tail :]
+        kept = np.array([tails[segment] for segment in self.kept], np.int32).reshape(len(self.kept), tail)
+        return np.array(history, np.int32)[np.add.outer(windows, np.arange(width))], kept
 
     @cached_property
     def _keys_through(self) -> dict[Segment | Prefix | None, tuple[range, ...]]:
@@ -211,26 +228,6 @@ def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:
         else:
             joined.append(rows)
     return tuple(joined)
-
-
-Layout = TypeVar("Layout")
-Options = TypeVarTuple("Options")
-Tables = TypeVar("Tables")
-Key = TypeVar("Key")
-
-
-def once_per_pass(build: Callable[[Layout, *Options], Tables]) -> Callable[[Layout, *Options], Tables]:
-    """Cache index tables for as long as their `Tree` or `Reach` lives, so that the layers of a pass share them."""
-    built: WeakKeyDictionary[Layout, dict[tuple[*Options], Tables]] = WeakKeyDictionary()
-
-    @wraps(build)
-    def tables(layout: Layout, *options: *Options) -> Tables:
-        by_options = built.setdefault(layout, {})
-        if options not in by_options:
-            by_options[options] = build(layout, *options)
-        return by_options[options]
-
-    return tables
 
 
 def _end_to_end(lengths: dict[Key, int]) -> dict[Key, range]:

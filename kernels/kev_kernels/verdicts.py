@@ -57,6 +57,10 @@ class Verdict(BaseModel):
         return f"used for {', '.join(self.wins)} passes: right, and faster than the ops route"
 
 
+class CrashError(Exception):
+    """The kernel killed the process that checked it."""
+
+
 class InconclusiveError(Exception):
     """A check ended for a reason that may not be the kernel's."""
 
@@ -66,27 +70,27 @@ def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) ->
     verdict = Verdict(kernel=KERNELS[type(shape)], shape=str(shape), dtype=str(dtype).removeprefix("mlx.core."))
     subject = [verdict.kernel, verdict.dtype, *(str(int(size)) for size in shape)]
     record = records_folder() / f"{'-'.join(subject)}-{_circumstances()}.json"
+    timeouts = 0
     with suppress(OSError, ValidationError):
         recorded = Verdict.model_validate_json(record.read_bytes())
         if not (recheck or 0 < recorded.timeouts < MOST_TIMEOUTS):
             return recorded
-        verdict.timeouts = recorded.timeouts
+        timeouts = recorded.timeouts
 
     print(f"Checking the Metal {verdict.kernel} kernel ({shape}) on this machine. This is done once.", file=sys.stderr)
+    conclusive = True
     try:
-        found = _probe(subject)
+        verdict = _probe(subject)
+    except CrashError as error:
+        verdict.failure = str(error)
     except subprocess.TimeoutExpired:
-        found = f"its check did not finish in {TIME_LIMIT:g} s"
-        verdict.timeouts += 1
+        verdict.failure, verdict.timeouts = f"its check did not finish in {TIME_LIMIT:g} s", timeouts + 1
     except InconclusiveError as error:
-        verdict.failure = f"{error}. It will be checked again at the next start"
-        _warn(verdict)
-        return verdict
-    else:
-        verdict.timeouts = 0
-    verdict = found if isinstance(found, Verdict) else verdict.model_copy(update={"failure": found})
+        verdict.failure, conclusive = f"{error}. It will be checked again at the next start", False
     if verdict.failure:
-        _warn(verdict)
+        log.warning("The Metal %s kernel is %s. Plain MLX operations take its place.", verdict.kernel, verdict.reason)
+    if not conclusive:
+        return verdict
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(verdict.model_dump_json(indent=2), "utf-8")
@@ -97,10 +101,6 @@ def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) ->
 
 def is_passing_trouble(message: str) -> bool:
     return any(words in message for words in (*OUT_OF_MEMORY, *BUSY_MACHINE))
-
-
-def _warn(verdict: Verdict) -> None:
-    log.warning("The Metal %s kernel is %s. Plain MLX operations take its place.", verdict.kernel, verdict.reason)
 
 
 def records_folder() -> Path:
@@ -115,8 +115,8 @@ def _circumstances() -> str:
     return hashlib.sha256(repr((machine, sources)).encode()).hexdigest()[:16]
 
 
-def _probe(subject: list[str]) -> Verdict | str:
-    """The child's verdict, or how the kernel killed it. Raises `InconclusiveError` or `TimeoutExpired`."""
+def _probe(subject: list[str]) -> Verdict:
+    """The child's verdict. Raises `CrashError`, `InconclusiveError` or `TimeoutExpired`."""
     # The child imports what this process does, and its fp32 reference must be fp32 on an M5 too.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MLX_ENABLE_TF32": "0"}
     try:
@@ -133,7 +133,8 @@ def _probe(subject: list[str]) -> Verdict | str:
         raise InconclusiveError(f"its check could not start ({error})") from None
     complaint = _last_line(child.stderr)
     if -child.returncode in FAULTS and not is_passing_trouble(child.stderr):
-        return f"it crashed its check with signal {-child.returncode}" + (f" ({complaint})" if complaint else "")
+        detail = f" ({complaint})" if complaint else ""
+        raise CrashError(f"it crashed its check with signal {-child.returncode}{detail}")
     if child.returncode:
         raise InconclusiveError(complaint or f"its check ended with status {child.returncode}")
     try:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from kev_kernels.tree import Floats
 from kev_mlx.clients.client import Client
 from kev_mlx.clients.local import LocalModel
 from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.scored import ScoredQuestion, score_logits
-from kev_mlx.models.local_calibration import Floats
 from kev_mlx.records.loops import map_records, with_results
 from kev_mlx.records.record import Record, own_id
 from kev_mlx.result import PreparedRequest

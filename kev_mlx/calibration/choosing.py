@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from kev_kernels.tree import Floats
 from kev_mlx.calibration.answers import Answers
 from kev_mlx.calibration.local import LocalFit, fit_local
 from kev_mlx.calibration.temperature import GRID, fit_temperatures
 from kev_mlx.evaluation.bootstrap import paired_differences
 from kev_mlx.evaluation.metrics import metrics
 from kev_mlx.evaluation.scored import ScoredQuestion, folds
-from kev_mlx.models.local_calibration import Floats
 
 FEWEST_ERRORS = 5  # with fewer to hold it back, the fit runs towards certainty
 TOO_FEW_ERRORS = (

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kev_kernels.tree import Prefix
+from kev_kernels.tree import Floats, Prefix, Segment, Sums
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.job import Job, Outcome
-from kev_mlx.engine.memory import AnswerMemory, BranchOutput, Floats
+from kev_mlx.engine.memory import AnswerMemory, BranchOutput
 from kev_mlx.engine.plan import JobPart, PassPlan
 from kev_mlx.engine.runner import PassResult, Runner
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.engine.thread import is_mlx_thread, on_mlx_thread, require_mlx_thread, schedule
 from kev_mlx.errors import BusyError, KevError, ModelChangedError, ModelError
 from kev_mlx.gpu_memory import release_free_memory, wire_weights
+from kev_mlx.models import DiskEmbedding
 from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.settings import Settings
 
 CLOSED = "The model has been closed. Load it again."
-MOST_FAILED_ALLOCATIONS = 3  # other callers refill the cache between a job's tries, so it may never meet an empty one
+MOST_FAILED_ALLOCATIONS = 3  # then a job fails, even if other requests have refilled the cache since its last try
 
 
 class PassReport(NamedTuple):
@@ -50,7 +51,7 @@ class Engine:
 
     def __init__(self, runner: Runner, cache: PrefixCache, settings: Settings) -> None:
         self.runner, self.cache = runner, cache
-        # Whoever turns the cache off wants nothing of one request kept for the next.
+        # Turning the prefix cache off turns this off too, so that nothing is kept between requests.
         self.memory = AnswerMemory(settings.remembered_answers if cache.enabled else 0)
         self.stats = Stats()
         self.queued_requests = self.queued_tokens = 0
@@ -61,7 +62,7 @@ class Engine:
         # Reentrant: the garbage collector may close an abandoned stream, which cancels its jobs, while this is held.
         self._lock = threading.RLock()
         self._arrivals: list[Job] = []
-        self._load = 0  # the queue's tokens as they count against a limit
+        self._load = 0  # queued tokens, with those of huge calls scaled down as `submit` describes
         self._stepping = False
 
     def submit(self, prompts: Sequence[Prompt], queue_limit: int | None = None) -> list[Future[Outcome]]:
@@ -81,7 +82,7 @@ class Engine:
             if queue_limit is not None and (excess := self._load + 2 * int(weight * tokens) - queue_limit) > 0:
                 raise BusyError(excess * self.stats.seconds / max(1, self.stats.rows))
             for job in jobs:
-                self._enter(job, load=int(weight * job.prompt.tokens))
+                self._enqueue(job, job.prompt.tokens, load=int(weight * job.prompt.tokens))
             if not self._stepping:
                 schedule(self._step)
                 self._stepping = True
@@ -89,8 +90,9 @@ class Engine:
 
     def prefetch(self, prompt: Prompt) -> None:
         """Read the prompt's embeddings on the caller's thread, so that no pass waits for the disk."""
-        if runner := getattr(self, "runner", None):  # a closed engine has none
-            runner.prefetch(np.concatenate([prompt.state, *(branch.tokens for branch in prompt.branches)]))
+        runner = getattr(self, "runner", None)  # a closed engine has none
+        if runner and isinstance(embedding := runner.backbone.embed_tokens, DiskEmbedding):
+            embedding.prefetch(np.concatenate([prompt.state, *(branch.tokens for branch in prompt.branches)]))
 
     def forget(self) -> None:
         """Empty the prefix cache and the remembered answers. Call this on the MLX thread."""
@@ -116,21 +118,16 @@ class Engine:
                 else:
                     on_mlx_thread(free)
 
-    def _enter(self, job: Job, load: int) -> None:
-        tokens = job.prompt.tokens
-
-        def count(sign: int) -> None:
-            self.queued_requests += sign
-            self.queued_tokens += sign * tokens
-            self._load += sign * load
-
-        def leave(_: Future[Outcome]) -> None:
-            with self._lock:
-                count(-1)
-
-        count(+1)
-        job.future.add_done_callback(leave)
+    def _enqueue(self, job: Job, tokens: int, load: int) -> None:
+        self._count_queued(1, tokens, load)
+        job.future.add_done_callback(lambda _: self._count_queued(-1, -tokens, -load))
         self._arrivals.append(job)
+
+    def _count_queued(self, requests: int, tokens: int, load: int) -> None:
+        with self._lock:
+            self.queued_requests += requests
+            self.queued_tokens += tokens
+            self._load += load
 
     def _step(self) -> None:
         with self._lock:
@@ -156,10 +153,13 @@ class Engine:
         except (OverflowError, MemoryError, ModelChangedError) as error:
             self._recover(jobs, error)
             return
-        self._share_answers(plan.parts, _pooled_states(plan.parts, result))
+        self._share_answers(plan.parts, _state_means(plan.parts, result.sums if result else {}))
         seconds = time.perf_counter() - began
         if result:
-            self._report(PassReport(len(jobs), plan.rows, seconds))
+            self.stats.passes += 1
+            self.stats.rows += plan.rows
+            self.stats.seconds += seconds
+            self.on_pass(PassReport(len(jobs), plan.rows, seconds))
         for part in plan.parts:
             part.job.outcome.model_seconds += seconds
             if part.finished:
@@ -210,12 +210,6 @@ class Engine:
         for key, output in new.items():
             self.memory.store(key, output)
 
-    def _report(self, report: PassReport) -> None:
-        self.stats.passes += 1
-        self.stats.rows += report.rows
-        self.stats.seconds += report.seconds
-        self.on_pass(report)
-
     def _answer(self, part: JobPart) -> None:
         outcome = part.job.outcome
         outcome.cached_tokens += part.reused_tokens
@@ -225,7 +219,7 @@ class Engine:
         part.job.end()
 
     def _recover(self, jobs: list[Job], error: OverflowError | MemoryError | ModelChangedError) -> None:
-        """The jobs are still queued, so change what can be changed and let them run again."""
+        """A failed pass leaves its jobs in the queue. Change how they will run next time, or fail them."""
         if isinstance(error, ModelChangedError):
             for job in jobs:
                 job.end(error)
@@ -235,7 +229,7 @@ class Engine:
             self._retry_with_more_memory(jobs)
 
     def _retry_in_fp32(self, jobs: list[Job]) -> None:
-        """Each runs alone: one infinity spoils others' rows through a mask, so a pass cannot show whose it is."""
+        """Each job runs alone. An infinity spreads to other jobs' rows through the mask, so the culprit is unknown."""
         if len(jobs) == 1 and jobs[0].use_fp32:
             jobs[0].end(ModelError("The model's numbers overflowed even in float32. Its weights may be damaged."))
             return
@@ -251,7 +245,7 @@ class Engine:
             job.run_alone = True
         self.stats.oom_retries += 1
         self.cache.clear()
-        self.runner.release_memory()
+        release_free_memory()
 
     def _stop(self, error: BaseException, arrivals: list[Job]) -> None:
         """An unforeseen error leaves the GPU and the queue in doubt. Fail every job rather than hang or guess."""
@@ -269,9 +263,9 @@ class Engine:
             job.end(error)
 
 
-def _pooled_states(parts: list[JobPart], result: PassResult | None) -> dict[bytes, BranchOutput]:
-    """By task key. A state that is cached whole needs no pass."""
-    pooled, new_sums = {}, result.sums if result else {}
+def _state_means(parts: list[JobPart], new_sums: Mapping[Segment | Prefix, Sums]) -> dict[bytes, BranchOutput]:
+    """The outputs of the pooling tasks, by key. A state that is cached whole has its sums already."""
+    pooled = {}
     for part in parts:
         if part.pooled and (node := part.progress.state.node):
             prompt, sums = part.job.prompt, node.sums if isinstance(node, Prefix) else new_sums[node]

@@ -1,8 +1,8 @@
 """Futures whose cancellation reaches the engine."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 Value = TypeVar("Value")
 Mapped = TypeVar("Mapped")
@@ -18,53 +18,35 @@ def settle(future: Future[Value], value: Value | BaseException) -> None:
         future.set_result(value)
 
 
-def mapped(source: Future[Value], function: Callable[[Value], Mapped]) -> Future[Mapped]:
-    """A future for `function` of the source's result. It runs on the MLX thread, so it must be quick and not raise."""
+def then(source: Future[Value], function: Callable[[Value], Mapped | Future[Mapped]]) -> Future[Mapped]:
+    """A future for `function` of the source's result. If `function` returns a future, it is waited for in turn.
+
+    Cancelling either end cancels the other. `function` runs on the MLX thread, so it must be quick.
+    """
     future: Future[Mapped] = Future()
-    unfinished = [source]  # emptied at the end, or the two futures would keep each other alive
-
-    def pass_on(source: Future[Value]) -> None:
-        unfinished.clear()
-        if source.cancelled():
-            future.cancel()
-        else:
-            settle(future, source.exception() or function(source.result()))
-
-    future.add_done_callback(lambda _: [each.cancel() for each in unfinished.copy()])
-    source.add_done_callback(pass_on)
+    _follow(future, source, function)
     return future
 
 
-class Chained(Generic[Value, Mapped]):
-    """Runs a generator that waits for futures, with no thread of its own. `future` is for what it returns.
+def _follow(future: Future[Any], source: Future[Any], function: Callable[[Any], Any]) -> None:
+    unfinished = [source]  # emptied at the end, or the two futures would keep each other alive
 
-    It is sent the result of `first`, and then of each `start()` that it yields. It runs on the MLX thread.
-    """
-
-    def __init__(self, first: Future[Value], steps: Generator[Callable[[], Future[Value]], Value, Mapped]) -> None:
-        self.future: Future[Mapped] = Future()
-        self._steps = steps
-        self._unfinished = unfinished = list[Future[Value]]()
-        self.future.add_done_callback(lambda _: [each.cancel() for each in unfinished.copy()])
-        self._wait_for(first)
-
-    def _wait_for(self, source: Future[Value]) -> None:
-        self._unfinished.append(source)
-        source.add_done_callback(self._resume)
-        if self.future.cancelled():  # between two steps
-            source.cancel()
-
-    def _resume(self, source: Future[Value]) -> None:
-        self._unfinished.clear()
+    def pass_on(source: Future[Any]) -> None:
+        unfinished.clear()
         if source.cancelled():
-            self.future.cancel()
+            future.cancel()
             return
         try:
-            self._wait_for(self._steps.send(source.result())())
-        except StopIteration as end:
-            settle(self.future, end.value)
+            value = source.exception() or function(source.result())
         except Exception as error:
-            settle(self.future, error)
+            value = error
+        if isinstance(value, Future):
+            _follow(future, value, lambda result: result)
+        else:
+            settle(future, value)
+
+    future.add_done_callback(lambda _: [each.cancel() for each in unfinished.copy()])
+    source.add_done_callback(pass_on)
 
 
 def wait_for_all(futures: Sequence[Future[Value]]) -> list[Value]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from kev_kernels.tree import Prefix, Segment
+from kev_kernels.tree import Floats, Prefix, Segment
 from kev_mlx.engine.futures import settle
-from kev_mlx.engine.memory import BranchOutput, Floats
+from kev_mlx.engine.memory import BranchOutput
 from kev_mlx.engine.questions import branch_keys, plan_tasks, pooling_task
 from kev_mlx.protocol.encoder import Prompt
 

@@ -3,11 +3,9 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from kev_kernels.tree import Floats
 
-Floats = NDArray[np.float32]
-ANSWER_BYTES = 1024  # what one answer may take; hidden rows count as more answers
+ANSWER_BYTES = 1024  # an answer with hidden rows counts as one more answer for each this many bytes of them
 
 
 class BranchOutput(NamedTuple):

@@ -7,14 +7,13 @@ from typing import Self
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
 from kev_kernels.device import OUT_OF_MEMORY, on_gpu
 from kev_kernels.ops.elementwise import fused
 from kev_kernels.route import Route
-from kev_kernels.tree import Block, Indices, Prefix, Segment, Sums, Tree
+from kev_kernels.tree import Block, Floats, Prefix, Segment, Sums, Tree
 from kev_mlx.gpu_memory import wire_weights
-from kev_mlx.models import Backbone, DiskEmbedding, PointerHead
+from kev_mlx.models import Backbone, PointerHead
 from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
 from kev_mlx.models.prefixes import kept_prefixes
 
@@ -41,7 +40,7 @@ def _raising_memory_error() -> Iterator[None]:
 class PassResult:
     """A pass whose read-outs are ready. Its snapshots are taken on demand, so that answers need not wait for them."""
 
-    readouts: NDArray[np.float32]  # [R, H]
+    readouts: Floats  # [R, H]
     sums: dict[Segment | Prefix, Sums]  # from the start of a sequence to the end of each node of the tree
     _tree: Tree
     _states: list[LayerState]
@@ -107,23 +106,14 @@ class Runner:
         return PassResult(readouts, _running_sums(tree, own_sums), tree, output.states, depth)
 
     @_raising_memory_error()
-    def logits(self, readouts: NDArray[np.float32], option_counts: Sequence[int]) -> list[NDArray[np.float32]]:
-        """Apart from `run`, because a long question's read-outs come from several passes."""
+    def logits(self, readouts: Floats, option_counts: Sequence[int]) -> list[Floats]:
+        """Separate from `run`, because a long question's read-outs come from several passes."""
         logits = self.head(mx.array(readouts), option_counts, self.route)
         mx.eval(logits)  # numpy would evaluate it too, but could not pass on an error
         return np.split(np.array(logits), np.cumsum(option_counts[:-1], dtype=int))
 
-    def prefetch(self, tokens: Indices) -> None:
-        """Read these tokens' embeddings from disk now, so that no pass waits for them. Call it from any thread."""
-        if isinstance(embedding := self.backbone.embed_tokens, DiskEmbedding):
-            embedding.prefetch(tokens)
-
-    @staticmethod
-    def release_memory() -> None:
-        mx.clear_cache()
-
     def _warm_up(self) -> None:
-        """Meet each GPU kernel before a request has to wait for it to be built."""
+        """Run a few passes, so that MLX builds each GPU kernel before a request has to wait for it."""
 
         def answer(start: Prefix | None, state: int, questions: Sequence[int], depth: int | None) -> Prefix:
             trunk = Segment(np.arange(state, dtype=np.int32), start, keep=True)
@@ -143,7 +133,7 @@ class Runner:
 
 
 def _filler(segments: Sequence[Segment]) -> list[Segment]:
-    """A segment that nothing reads. A pass of a few rows needs none: MLX has faster kernels for it as it is."""
+    """Padding up to a multiple of `ROW_STEP`. A pass of fewer rows gets none, since MLX has faster kernels for it."""
     rows = sum(len(segment.tokens) for segment in segments)
     spare = -rows % ROW_STEP if on_gpu() and rows > ROW_STEP else 0
     return [Segment(np.resize(segments[0].tokens, spare))] if spare else []
@@ -163,7 +153,7 @@ def _membership(tree: Tree) -> mx.array:
     return mx.array(np.repeat(np.eye(len(lengths), dtype=np.float32), lengths, axis=1) * (tree.positions > 0))
 
 
-def _running_sums(tree: Tree, own_sums: Mapping[int, NDArray[np.float32]]) -> dict[Segment | Prefix, Sums]:
+def _running_sums(tree: Tree, own_sums: Mapping[int, Floats]) -> dict[Segment | Prefix, Sums]:
     """Add each segment's own sums, [segments, H] by depth, to its parent's. A depth that it lacks is left out."""
     sums: dict[Segment | Prefix, Sums] = {prefix: prefix.sums for prefix in tree.prefixes}
     for index, segment in enumerate(tree.segments):

@@ -15,7 +15,7 @@ from kev_convert.console import say
 from kev_convert.files import new_folder, require_vacant, write_json
 from kev_convert.formats.reading import damaged, read_json, require
 from kev_convert.store.origin import FIT
-from kev_mlx.engine.memory import Floats
+from kev_kernels.tree import Floats
 from kev_mlx.errors import CheckpointError
 from kev_mlx.fitted.readouts import Chain
 from kev_mlx.protocol.render import RenderedQuestion

@@ -4,14 +4,14 @@ import hashlib
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from kev_mlx.engine import Engine, Outcome
-from kev_mlx.engine.futures import Chained
+from kev_mlx.engine.futures import then
 from kev_mlx.fitted.folder import Fit, FittedQuestion, wording
 from kev_mlx.fitted.readouts import Chain, ModelStage, confidence, model_features
 from kev_mlx.kev import Kev
@@ -93,7 +93,7 @@ class FittedKev(Kev):
             for future in futures.values():
                 future.cancel()
             raise
-        return [Chained(futures[index], run).future for index, run in enumerate(runs)]
+        return [then(futures[index], partial(_resume, run)) for index, run in enumerate(runs)]
 
     def _prepared(
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]
@@ -201,6 +201,15 @@ class _AnswersSoFar:
         self.cost.cached_tokens = outcome.cached_tokens
         self.cost.model_seconds += outcome.model_seconds
         self.cost.queue_seconds += outcome.queue_seconds
+
+
+def _resume(run: Generator[_NextPass, Outcome, Result], outcome: Outcome) -> Result | Future[Result]:
+    """Send a request's generator its pass's outcome, and queue the next pass if it yields one."""
+    try:
+        next_pass = run.send(outcome)
+    except StopIteration as end:
+        return cast(Result, end.value)
+    return then(next_pass(), partial(_resume, run))
 
 
 def _known(fitted: FittedQuestion, models: Sequence[Kev]) -> _KnownQuestion:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_mlx.engine.memory import Floats
+from kev_kernels.tree import Floats
 from kev_mlx.result import Doubles, softmax
 
 Mask = NDArray[np.bool_]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kev_mlx.engine.memory import Floats
+from kev_kernels.tree import Floats
 from kev_mlx.fitted.readouts import Chain, Mask, ModelStage, confidence, model_features
 from kev_mlx.fitting.correction import fit_correction
 from kev_mlx.fitting.regression import Integers, Split

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from kev_mlx.engine.memory import Floats
+from kev_kernels.tree import Floats
 from kev_mlx.fitted.readouts import Readout
 from kev_mlx.fitting.regression import Integers, Split, calibrated, fit_probes, fit_scale
 from kev_mlx.result import Doubles

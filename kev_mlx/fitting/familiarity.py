@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kev_mlx.engine.memory import Floats
+from kev_kernels.tree import Floats
 from kev_mlx.fitted.readouts import FAMILIARITY_BLOCK, Familiarity, Mask
 from kev_mlx.fitting.regression import Split, standard_spread
 

@@ -15,7 +15,7 @@ from scipy.linalg import inv
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from kev_mlx.engine.memory import Floats
+from kev_kernels.tree import Floats
 from kev_mlx.fitted.readouts import Mask, Readout
 from kev_mlx.result import Doubles
 

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kev_convert.formats.head import LOCAL
-
-Floats = NDArray[np.float32]
+from kev_kernels.tree import Floats
 
 # Stored calibrations were fitted with these two, so changing either needs new tensor names.
 SHARPNESS = 4  # the power of the cosine similarity: a question at 0.5 weighs a sixteenth of an identical one

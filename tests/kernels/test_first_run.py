@@ -285,7 +285,7 @@ def test_doctor_gives_a_verdict_for_every_release(probes):
 
 
 def test_doctor_explains_a_fallback(monkeypatch):
-    monkeypatch.setattr(verdicts, "_probe", lambda subject: "it is wrong")
+    monkeypatch.setattr(verdicts, "_probe", lambda _: Verdict(kernel="", shape="", dtype="", failure="it is wrong"))
     assert "gated_delta, 16/48 heads of 128x128 (27b): not used: it is wrong" in doctor()
     monkeypatch.setattr(choice, "on_metal_gpu", lambda: False)
     assert "attention: not used: MLX is not running on a Metal GPU" in doctor()
