@@ -7,7 +7,7 @@ import mlx.core as mx
 from kev_kernels.device import working_set_bytes
 
 # Uncapped, MLX keeps a freed buffer of every size that it has ever used. Between these, the cap is the weights' size.
-LEAST_POOL_BYTES, MOST_POOL_BYTES = 2**26, 2**30
+MIN_POOL_BYTES, MAX_POOL_BYTES = 2**26, 2**30
 WIRING_MARGIN = 2**24  # Metal also wires MLX's heap of small buffers, and rounds each other buffer up
 
 
@@ -17,7 +17,7 @@ def wire_weights() -> None:
     MLX wires any buffer that fits under its limit, so the limit leaves no room for activations: wiring and unwiring
     those as they come and go has been reported to panic macOS.
     """
-    mx.set_cache_limit(min(max(mx.get_active_memory(), LEAST_POOL_BYTES), MOST_POOL_BYTES))
+    mx.set_cache_limit(min(max(mx.get_active_memory(), MIN_POOL_BYTES), MAX_POOL_BYTES))
     if working_set := working_set_bytes():
         mx.synchronize()
         mx.clear_cache()

@@ -43,11 +43,11 @@ class Kev:
     engine: Engine
     weights_fingerprint: str = ""
     calibration: LocalCalibration | None = None
-    parent_fingerprint: str = ""  # by which a fit knows it: the same at any precision
+    parent_fingerprint: str = ""  # identifies it as a fit's parent; the same at any precision
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        """Those that may answer, if this is a fitted model."""
+        """The stages that may answer a question. Empty unless this is a fitted model."""
         return ()
 
     @property
@@ -153,9 +153,9 @@ class Kev:
     def results(
         self, requests: Iterable[RequestLike | PreparedRequest | KevError], *, orders: int | None = None
     ) -> Generator[Result | KevError]:
-        """For each request in order, its result or why it has none. An error given is passed on in its place.
+        """For each request in order, its result or its error. An error among the requests is passed through.
 
-        Reads at most two groups ahead. Raises for a fault that is no one request's.
+        Reads at most two groups ahead. Raises if the model itself fails or is closed.
         """
         waiting: deque[Future[Result] | KevError] = deque()
         try:

@@ -27,7 +27,7 @@ from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.settings import Settings
 
-MOST_CACHE_BYTES = 8 * 2**30
+MAX_CACHE_BYTES = 8 * 2**30
 
 
 class ResolvedModel(NamedTuple):
@@ -39,12 +39,12 @@ class ResolvedModel(NamedTuple):
     fit_fingerprint: str = ""
 
 
-class _Weights(dict[str, mx.array]):
+class _SharedWeights(dict[str, mx.array]):
     """A plain dict cannot be referred to weakly."""
 
 
 # By fingerprint, so that a model and all its fits hold one copy.
-_weights_in_use: WeakValueDictionary[str, _Weights] = WeakValueDictionary()
+_weights_in_use: WeakValueDictionary[str, _SharedWeights] = WeakValueDictionary()
 
 
 def load(
@@ -94,7 +94,7 @@ def open_model(resolved: ResolvedModel, settings: Settings, route: Route | None 
             f"model reads. Set KEV_DATE_FACTS={fit.date_facts:d}, or fit again."
         )
     kevs = [open_converted(converted, settings, route) for converted in resolved.models]
-    if settings.cache_mb is None:  # each took a share of what was free, and only the last saw the other's weights
+    if settings.cache_mb is None:  # divide one cache's worth; only the last model's allows for all the weights
         for kev in kevs:
             kev.engine.cache.capacity = kevs[-1].engine.cache.capacity // len(kevs)
     return FittedKev(resolved.name, fit, resolved.fit_fingerprint, *kevs) if fit else kevs[0]
@@ -105,10 +105,10 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
     dtype = getattr(mx, settings.dtype or converted.manifest.dtype)
     route = route or choose_route(converted.geometry.kernel_shapes(), dtype)
 
-    def build() -> tuple[Engine, _Weights]:
-        weights = _weights_in_use.get(converted.fingerprint) or _Weights(converted.weights())
+    def build() -> tuple[Engine, _SharedWeights]:
+        weights = _weights_in_use.get(converted.fingerprint) or _SharedWeights(converted.weights())
         backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()), weights, converted.manifest.bits)
-        finalize(backbone, lambda _: None, weights)  # keeps them in use for as long as the backbone lives
+        finalize(backbone, lambda _: None, weights)  # holds a reference until the backbone is freed
         return start_engine(backbone, converted.head(), dtype, route, settings), weights
 
     engine, weights = on_mlx_thread(build)
@@ -132,4 +132,4 @@ def start_engine(
 
 def cache_capacity(used_bytes: int) -> int:
     """A third of what the loaded models leave; passes and other programs need the rest."""
-    return min(MOST_CACHE_BYTES, max(0, kev_convert.usable_memory() - used_bytes) // 3)
+    return min(MAX_CACHE_BYTES, max(0, kev_convert.usable_memory() - used_bytes) // 3)

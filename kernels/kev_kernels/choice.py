@@ -21,7 +21,7 @@ from kev_kernels.shapes import (
     attention_class,
     delta_class,
 )
-from kev_kernels.tree import Reach, Recurrent, Tree
+from kev_kernels.tree import DeltaState, Tree, TreeMask
 from kev_kernels.verdicts import Verdict, verdict_on
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
     if not on_gpu() and not _ops_wanted():
         return CPU
     judged = zip(shapes, verdicts(shapes, dtype), strict=False)
+    # With the type, because shapes of different kernels can be equal tuples.
     wins = {(type(shape), shape, name) for shape, verdict in judged for name in verdict.wins}
     if not wins:
         return OPS
@@ -41,17 +42,17 @@ def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
         return METAL if checked and (type(shape), shape, pass_class) in wins else OPS
 
     def gated_delta(
-        tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
-    ) -> tuple[mx.array, Recurrent | None]:
+        tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: DeltaState | None
+    ) -> tuple[mx.array, DeltaState | None]:
         in_dtype, in_fp32 = [*inputs], [weights.conv, weights.a_log, weights.dt_bias, weights.norm]
         if past:
             in_dtype, in_fp32 = [*in_dtype, past.tails], [*in_fp32, past.matrices]
         chosen = route(DeltaShape.of(weights), delta_class(tree), in_dtype, in_fp32)
         return chosen.gated_delta(tree, inputs, weights, past)
 
-    def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        shape, pass_class = AttentionShape.of(queries, keys), attention_class(reach, len(keys))
-        return route(shape, pass_class, [queries, keys, values], []).attention(reach, queries, keys, values)
+    def attention(mask: TreeMask, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        shape, pass_class = AttentionShape.of(queries, keys), attention_class(mask, len(keys))
+        return route(shape, pass_class, [queries, keys, values], []).attention(mask, queries, keys, values)
 
     def add_norm(residual: mx.array, update: mx.array, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
         chosen = route(NormShape(weight.size), EVERY_PASS, [update], [residual, weight])
@@ -66,7 +67,7 @@ def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
 
 
 def verdicts(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> list[Verdict]:
-    """One for each of the model's kernels, or none if `why_only_ops` gives a reason."""
+    """A verdict for each of the model's kernels, or none if `why_only_ops` gives a reason."""
     return [] if why_only_ops() else [verdict_on(shape, dtype) for shape in shapes]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from kev_kernels.metal import METAL
-from kev_kernels.probe import awkward_trees
+from kev_kernels.probe import edge_case_trees
 from kev_kernels.samples import TOLERANCES, Call, call_on
 from kev_kernels.shapes import KernelShape
 
@@ -18,7 +18,7 @@ MLX_HEADERS = Path(mx.__file__).with_name("include")
 def kernel_sources(shapes: Iterable[KernelShape]) -> dict[str, str]:
     """By name, every variant that a request can reach at these shapes in any type. Each text is self-contained."""
     prelude = _with_includes("mlx/backend/metal/kernels/utils.h", set())  # MLX puts it before every custom kernel
-    calls = (call_on(tree, shape, dtype) for shape in shapes for dtype in TOLERANCES for tree in awkward_trees())
+    calls = (call_on(tree, shape, dtype) for shape in shapes for dtype in TOLERANCES for tree in edge_case_trees())
     return {name: prelude + source for call in calls for name, source in variants(call).items()}
 
 

@@ -11,18 +11,18 @@ import mlx.core as mx
 from kev_kernels.metal import METAL, attention, delta
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
-from kev_kernels.samples import TOLERANCES, Call, call_on, distance, prefix, request, segment
+from kev_kernels.samples import TOLERANCES, Call, call_on, prefix, relative_error, request, segment
 from kev_kernels.shapes import EVERY_PASS, KERNELS, AttentionShape, DeltaShape, KernelShape
 from kev_kernels.tree import Tree
-from kev_kernels.verdicts import Timing, Verdict, is_passing_trouble
+from kev_kernels.verdicts import Timing, Verdict, is_transient
 
 CHAINED_CALLS = 8
-MOST_ROUNDS = 5
+MAX_ROUNDS = 5
 ENOUGH_SECONDS = 1.0  # for timing one class
 
 
-def awkward_trees() -> list[Tree]:
-    """Between them they reach every variant that MLX compiles for one shape and type."""
+def edge_case_trees() -> list[Tree]:
+    """Together they make MLX compile every variant of a kernel for one shape and type."""
     unkept = segment(17)
     mixed = [*request([33, 2], [1, 7, 9]), *request([3], [8], prefix(31, 6)), unkept, segment(2, unkept)]
     return [Tree([segment(1)]), Tree(mixed), Tree(request([], [3], prefix(2 * attention.KEYS_PER_PART + 5)))]
@@ -50,7 +50,7 @@ def examine(shape: KernelShape, dtype: mx.Dtype) -> dict[str, Timing]:
         isinstance(shape, AttentionShape) and not attention.supports(shape)
     ):
         raise ValueError("it is not written for heads of this size")
-    for tree in awkward_trees():
+    for tree in edge_case_trees():
         _check(call_on(tree, shape, dtype), dtype)
     timings = {}
     for name, tree in typical_trees(shape).items():
@@ -61,17 +61,17 @@ def examine(shape: KernelShape, dtype: mx.Dtype) -> dict[str, Timing]:
 
 
 def _check(call: Call, dtype: mx.Dtype) -> None:
-    apart = distance(call, METAL)
-    if not apart <= TOLERANCES[dtype]:  # NaN fails too
-        raise ValueError(f"it is wrong: off the ops route's result by {apart:.2g} of its largest value")
+    error = relative_error(call, METAL)
+    if not error <= TOLERANCES[dtype]:  # NaN fails too
+        raise ValueError(f"it is wrong: off the ops route's result by {error:.2g} of its largest value")
 
 
 def _time(call: Call) -> Timing:
-    """The best of a few rounds. The routes alternate, so that both meet the same clock speeds."""
+    """The best of a few rounds. The routes alternate, so that changes of clock speed affect both alike."""
     mx.eval(call.after(call.run(OPS)[0]).run(OPS))  # builds its kernels; the check has built Metal's
     rounds: list[tuple[float, float]] = []
     deadline = time.perf_counter() + ENOUGH_SECONDS
-    while not rounds or (len(rounds) < MOST_ROUNDS and time.perf_counter() < deadline):
+    while not rounds or (len(rounds) < MAX_ROUNDS and time.perf_counter() < deadline):
         rounds.append((_milliseconds(call, METAL), _milliseconds(call, OPS)))
     metal_ms, ops_ms = map(min, zip(*rounds, strict=True))
     return Timing(metal_ms=metal_ms, ops_ms=ops_ms)
@@ -98,7 +98,7 @@ def main(kernel: str, dtype: str, *dimensions: str) -> None:
     except RuntimeError as error:  # how MLX reports what Metal refuses
         first, *others = str(error).splitlines()
         verdict.failure = " ".join(["it failed:", first, *[line for line in others if "error" in line][:1]])
-        if is_passing_trouble(str(error)):
+        if is_transient(str(error)):
             sys.exit(f"its check was cut short: {first}")
     print(verdict.model_dump_json())
 

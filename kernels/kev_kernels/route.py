@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from kev_kernels.tree import Reach, Recurrent, Tree
+from kev_kernels.tree import DeltaState, Tree, TreeMask
 
 
 class DeltaInputs(NamedTuple):
@@ -46,9 +46,9 @@ class Route(NamedTuple):
 
     # All of DeltaNet between its input and output projections. It takes the state of each of `tree.prefixes`, and
     # returns [T, Hv * Dv] and the state of each of `tree.kept`. None stands for no such states.
-    gated_delta: Callable[[Tree, DeltaInputs, DeltaWeights, Recurrent | None], tuple[mx.array, Recurrent | None]]
-    # (reach, queries [Q, Hq, D], keys [N, Hkv, D], values [N, Hkv, D]) -> [Q, Hq, D], all of one type.
-    attention: Callable[[Reach, mx.array, mx.array, mx.array], mx.array]
+    gated_delta: Callable[[Tree, DeltaInputs, DeltaWeights, DeltaState | None], tuple[mx.array, DeltaState | None]]
+    # (mask, queries [Q, Hq, D], keys [N, Hkv, D], values [N, Hkv, D]) -> [Q, Hq, D], all of one type.
+    attention: Callable[[TreeMask, mx.array, mx.array, mx.array], mx.array]
     # (fp32 residual [T, H], update [T, H], weight [H], eps) -> their fp32 sum, and its RMS norm in the update's type.
     add_norm: Callable[[mx.array, mx.array, mx.array, float], tuple[mx.array, mx.array]]
     # (heads [T, H, D or more], weight [D] or None for no norm, positions [T], rope) -> [T, H, D].

@@ -10,7 +10,7 @@ from mlx.utils import tree_map
 from kev_kernels.ops import OPS
 from kev_kernels.route import DeltaInputs, DeltaWeights, Rope, Route
 from kev_kernels.shapes import AttentionShape, DeltaShape, KernelShape, NormShape, RopeShape
-from kev_kernels.tree import Block, Prefix, Reach, Recurrent, Segment, Tree
+from kev_kernels.tree import DeltaState, KVBlock, Prefix, Segment, Tree, TreeMask
 
 # As a share of a result's largest value: a few times the rounding of the output type.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
@@ -21,7 +21,7 @@ class DeltaCall(NamedTuple):
     tree: Tree
     inputs: DeltaInputs
     weights: DeltaWeights
-    past: Recurrent | None
+    past: DeltaState | None
 
     def run(self, route: Route) -> list[mx.array]:
         output, kept = route.gated_delta(*self)
@@ -32,7 +32,7 @@ class DeltaCall(NamedTuple):
 
 
 class AttentionCall(NamedTuple):
-    reach: Reach
+    mask: TreeMask
     queries: mx.array
     keys: mx.array
     values: mx.array
@@ -79,7 +79,7 @@ def call_on(tree: Tree, shape: KernelShape, dtype: mx.Dtype) -> Call:
         case DeltaShape():
             return _delta_call(tree, shape, dtype)
         case AttentionShape():
-            return attention_call(tree, tree.reach, shape, dtype)
+            return attention_call(tree, tree.mask, shape, dtype)
         case NormShape(width):
             return NormCall(normal(rows, width), normal(rows, width).astype(dtype), normal(width), 1e-6)
         case RopeShape(width, rotated, normed):
@@ -88,7 +88,7 @@ def call_on(tree: Tree, shape: KernelShape, dtype: mx.Dtype) -> Call:
             return RopeCall(heads, normal(width) if normed else None, positions, Rope(width, rotated, 1e7, 1e-6))
 
 
-def distance(call: Call, route: Route) -> float:
+def relative_error(call: Call, route: Route) -> float:
     """The worst difference from the ops route in fp32, as a share of that result's largest value. NaN if not finite."""
     in_fp32 = tree_map(lambda x: x.astype(mx.float32) if getattr(x, "dtype", None) in TOLERANCES else x, call)
     pairs = zip(call.run(route), in_fp32.run(OPS), strict=True)
@@ -96,11 +96,11 @@ def distance(call: Call, route: Route) -> float:
     return float(np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in arrays]))
 
 
-def attention_call(tree: Tree, reach: Reach, shape: AttentionShape, dtype: mx.Dtype) -> AttentionCall:
-    normal, key_rows = _normal(), reach.cached_keys + len(tree.tokens)
-    queries = 2 * normal(len(reach.first), shape.query_heads, shape.head_dim)  # so that a few keys matter most
+def attention_call(tree: Tree, mask: TreeMask, shape: AttentionShape, dtype: mx.Dtype) -> AttentionCall:
+    normal, key_rows = _normal(), mask.cached_keys + len(tree.tokens)
+    queries = 2 * normal(len(mask.first), shape.query_heads, shape.head_dim)  # so that a few keys matter most
     keys, values = (normal(key_rows, shape.kv_heads, shape.head_dim).astype(dtype) for _ in range(2))
-    return AttentionCall(reach, queries.astype(dtype), keys, values)
+    return AttentionCall(mask, queries.astype(dtype), keys, values)
 
 
 def _delta_call(tree: Tree, shape: DeltaShape, dtype: mx.Dtype) -> DeltaCall:
@@ -110,21 +110,21 @@ def _delta_call(tree: Tree, shape: DeltaShape, dtype: mx.Dtype) -> DeltaCall:
     inputs = DeltaInputs(*(normal(rows, size).astype(dtype) for size in widths))
     rates = mx.linspace(-5, 2, value_heads)  # from a head that hardly forgets to one that forgets at once
     weights = DeltaWeights(normal(channels, width, 1), rates, normal(value_heads), normal(value_dim), key_heads, 1e-6)
-    past = Recurrent(
+    past = DeltaState(
         normal(prefixes, value_heads, value_dim, key_dim), normal(prefixes, width - 1, channels).astype(dtype)
     )
     return DeltaCall(tree, inputs, weights, past if prefixes else None)
 
 
 def segment(length: int, parent: Segment | Prefix | None = None, *, keep: bool = False) -> Segment:
-    """The kernels read no token ids. A segment that is not kept is read out in its middle and at its end."""
+    """Its tokens are zeros, since no kernel reads them. Unless kept, it is read out in its middle and at its end."""
     readouts = () if keep else sorted({length // 2, length - 1})
     return Segment(np.zeros(length, np.int32), parent, readouts, keep)
 
 
 def prefix(*lengths: int) -> Prefix:
-    """The layout of a cached prefix. A kernel gets its arrays apart from the tree."""
-    return Prefix(tuple(map(Block.empty, lengths)), None)
+    """The layout of a cached prefix. It holds no values: a kernel takes those as separate arguments."""
+    return Prefix(tuple(map(KVBlock.empty, lengths)), None)
 
 
 def request(state: Sequence[int], questions: Sequence[int], cached: Prefix | None = None) -> list[Segment]:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     import mlx.core as mx
 
     from kev_kernels.route import DeltaWeights
-    from kev_kernels.tree import Reach, Tree
+    from kev_kernels.tree import Tree, TreeMask
 
 EVERY_PASS = "all"  # the only class of the row-wise kernels
 
@@ -80,10 +80,10 @@ def delta_class(tree: Tree) -> str:
     return "long" if len(tree.tokens) > 512 else "short"
 
 
-def attention_class(reach: Reach, key_count: int) -> str:
-    """From 512 queries, an M5 runs the ops route on a faster kernel."""
-    if len(reach.groups) > 8:
+def attention_class(mask: TreeMask, key_count: int) -> str:
+    """The classes divide at 512 queries because from there an M5 has a faster kernel for the ops route."""
+    if len(mask.groups) > 8:
         return "crowded"
-    if len(reach.first) < 512:
+    if len(mask.first) < 512:
         return "short" if key_count <= 1024 else "cached"
     return "full" if key_count <= 2048 else "long"

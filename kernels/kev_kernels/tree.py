@@ -31,14 +31,14 @@ Sums = Mapping[int, Floats]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class KVBlock:
     """The keys and values of a run of tokens. Every prefix that holds those tokens shares it."""
 
     keys: mx.array  # [L, N, Hkv, D]
     values: mx.array
 
     @classmethod
-    def empty(cls, length: int) -> Block:
+    def empty(cls, length: int) -> KVBlock:
         """The block of a pass that has no attention layer."""
         import mlx.core as mx
 
@@ -54,7 +54,7 @@ class Block:
         return self.keys.nbytes + self.values.nbytes
 
 
-class Recurrent(NamedTuple):
+class DeltaState(NamedTuple):
     """DeltaNet's state. The first axis is layers in a `Prefix`, and prefixes or kept segments in a kernel."""
 
     matrices: mx.array  # [..., Hv, Dv, Dk], fp32
@@ -65,8 +65,8 @@ class Recurrent(NamedTuple):
 class Prefix:
     """All that DeltaNet and attention need in order to continue after some tokens. Never changed once made."""
 
-    blocks: tuple[Block, ...]
-    recurrent: Recurrent | None
+    blocks: tuple[KVBlock, ...]
+    recurrent: DeltaState | None
     depth: int | None = None  # how many layers it holds, if its pass stopped before the last
     sums: Sums = field(default_factory=dict)  # at the depths that its pass pooled
 
@@ -95,7 +95,7 @@ class Segment:
     keep: bool = False  # return a `Prefix` that ends here
 
 
-class Group(NamedTuple):
+class QueryGroup(NamedTuple):
     """Consecutive queries whose segments have one parent, and so see the same earlier keys."""
 
     queries: range
@@ -103,13 +103,13 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Reach:
+class TreeMask:
     """The attention mask, as ranges: query i sees its group's context, then key rows `first[i]` to `last[i]` inclusive.
 
     Key rows count the tree's cached blocks first, then the rows of the pass. `first` and `last` never decrease.
     """
 
-    groups: list[Group]
+    groups: list[QueryGroup]
     first: Indices
     last: Indices
     cached_keys: int
@@ -121,7 +121,7 @@ Tables = TypeVar("Tables")
 
 
 def once_per_pass(build: Callable[[Layout, *Options], Tables]) -> Callable[[Layout, *Options], Tables]:
-    """Cache index tables for as long as their `Tree` or `Reach` lives, so that the layers of a pass share them."""
+    """Cache index tables for as long as their `Tree` or `TreeMask` lives, so that the layers of a pass share them."""
     built: WeakKeyDictionary[Layout, dict[tuple[*Options], Tables]] = WeakKeyDictionary()
 
     @wraps(build)
@@ -164,14 +164,14 @@ class Tree:
         return np.array([self.rows[s].start + offset for s in self.segments for offset in s.readouts], np.int32)
 
     @cached_property
-    def reach(self) -> Reach:
+    def mask(self) -> TreeMask:
         """The mask for a query at every row."""
-        return self._reach({segment: range(len(segment.tokens)) for segment in self.segments})
+        return self._mask({segment: range(len(segment.tokens)) for segment in self.segments})
 
     @cached_property
-    def readout_reach(self) -> Reach:
+    def readout_mask(self) -> TreeMask:
         """The mask for queries at the read-out rows alone."""
-        return self._reach({segment: segment.readouts for segment in self.segments if segment.readouts})
+        return self._mask({segment: segment.readouts for segment in self.segments if segment.readouts})
 
     @once_per_pass
     def taps(self, width: int) -> tuple[Indices, Indices]:
@@ -205,8 +205,8 @@ class Tree:
             through[segment] = join_ranges([*through[segment.parent], own])
         return through
 
-    def _reach(self, offsets: dict[Segment, Sequence[int]]) -> Reach:
-        groups: list[Group] = []
+    def _mask(self, offsets: dict[Segment, Sequence[int]]) -> TreeMask:
+        groups: list[QueryGroup] = []
         first: list[int] = []
         last: list[int] = []
         for parent, siblings in groupby(offsets, lambda segment: segment.parent):
@@ -215,8 +215,8 @@ class Tree:
                 start = self._cached_keys + self.rows[segment].start
                 first += [start] * len(offsets[segment])
                 last += [start + offset for offset in offsets[segment]]
-            groups.append(Group(range(begin, len(first)), self._keys_through[parent]))
-        return Reach(groups, np.array(first, np.int32), np.array(last, np.int32), self._cached_keys)
+            groups.append(QueryGroup(range(begin, len(first)), self._keys_through[parent]))
+        return TreeMask(groups, np.array(first, np.int32), np.array(last, np.int32), self._cached_keys)
 
 
 def join_ranges(ranges: Sequence[range]) -> tuple[range, ...]:

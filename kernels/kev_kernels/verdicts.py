@@ -20,7 +20,7 @@ from kev_kernels.shapes import KERNELS, KernelShape
 
 PROBE = [sys.executable, "-P", "-m", "kev_kernels.probe"]
 TIME_LIMIT = 120.0  # seconds
-MOST_TIMEOUTS = 2  # one may be a busy machine's; after this many in a row, the kernel is taken to hang
+MAX_TIMEOUTS = 2  # one may be a busy machine's; after this many in a row, the kernel is taken to hang
 FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGTRAP, signal.SIGFPE, signal.SIGABRT}
 # How Metal reports a GPU that another program has reset or needs, and a compiler service that has gone away.
 BUSY_MACHINE = ("InnocentVictim", "ImpactingInteractivity", "XPC_ERROR")
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Timing(BaseModel):
-    """Of one layer's call."""
+    """The time of one layer's call on each route."""
 
     metal_ms: float
     ops_ms: float
@@ -69,11 +69,11 @@ def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) ->
     """The recorded verdict, or else a new one. A failure is recorded only if it would happen again."""
     verdict = Verdict(kernel=KERNELS[type(shape)], shape=str(shape), dtype=str(dtype).removeprefix("mlx.core."))
     subject = [verdict.kernel, verdict.dtype, *(str(int(size)) for size in shape)]
-    record = records_folder() / f"{'-'.join(subject)}-{_circumstances()}.json"
+    record = records_folder() / f"{'-'.join(subject)}-{_setup_digest()}.json"
     timeouts = 0
     with suppress(OSError, ValidationError):
         recorded = Verdict.model_validate_json(record.read_bytes())
-        if not (recheck or 0 < recorded.timeouts < MOST_TIMEOUTS):
+        if not (recheck or 0 < recorded.timeouts < MAX_TIMEOUTS):
             return recorded
         timeouts = recorded.timeouts
 
@@ -99,7 +99,8 @@ def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) ->
     return verdict
 
 
-def is_passing_trouble(message: str) -> bool:
+def is_transient(message: str) -> bool:
+    """Whether an error is the machine's fault, and not the kernel's."""
     return any(words in message for words in (*OUT_OF_MEMORY, *BUSY_MACHINE))
 
 
@@ -107,7 +108,7 @@ def records_folder() -> Path:
     return Path(os.environ.get("KEV_MLX_HOME") or platformdirs.user_cache_dir("kev-mlx")).expanduser() / "kernels"
 
 
-def _circumstances() -> str:
+def _setup_digest() -> str:
     """A digest of what a verdict depends on: the chip, the OS (and so Metal's compiler), MLX, and both routes."""
     package = Path(__file__).parent
     sources = [path.read_bytes() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".metal")]
@@ -132,7 +133,7 @@ def _probe(subject: list[str]) -> Verdict:
     except OSError as error:
         raise InconclusiveError(f"its check could not start ({error})") from None
     complaint = _last_line(child.stderr)
-    if -child.returncode in FAULTS and not is_passing_trouble(child.stderr):
+    if -child.returncode in FAULTS and not is_transient(child.stderr):
         detail = f" ({complaint})" if complaint else ""
         raise CrashError(f"it crashed its check with signal {-child.returncode}{detail}")
     if child.returncode:

@@ -7,23 +7,23 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from kev_kernels.tree import Block, Prefix
-from kev_mlx.engine.job import TOKEN_BYTES, Point
+from kev_kernels.tree import KVBlock, Prefix
+from kev_mlx.engine.job import TOKEN_BYTES, ResumePoint
 from kev_mlx.protocol.encoder import Pooling
 
 SNAPSHOTS_PER_STATE = 4  # a DeltaNet snapshot is tens of megabytes whatever its length
 ENTRIES_PER_STATE = 2  # the usual number: one at the end, one just before it
-# Appended text can change a state's last few tokens, so a longer state also gets a snapshot this far from its end.
-UNSETTLED_TOKENS = 8
-GROWING_STATE = 128
-SHORT = 2  # a state cannot evict one more than this many times as long...
-IDLE_SECONDS = 600  # ...until that one has gone unused for this long,
-PROTECTED_SHARE = 0.75  # or as far as such long ones take more of the cache than this
+# Appended text can change a state's last few tokens, so a state that may grow gets a snapshot before them too.
+UNSTABLE_TAIL = 8
+MIN_GROWING_TOKENS = 128
+PROTECTED_RATIO = 2  # a state cannot evict one that is over this many times as long,
+IDLE_SECONDS = 600  # unless that one has gone unused for this long,
+PROTECTED_SHARE = 0.75  # or such long states fill more of the cache than this
 
 
 @dataclass(eq=False)
-class Entry:
-    point: Point
+class CacheEntry:
+    point: ResumePoint
     prefix: Prefix
     state_length: int  # of the whole state that it was cut from
     used: float
@@ -35,7 +35,7 @@ class PrefixCache:
         self.capacity, self.states = capacity, states
         self.nbytes = 0
         self._clock = clock
-        self._entries: dict[bytes, Entry] = {}  # least recently used first
+        self._entries: dict[bytes, CacheEntry] = {}  # least recently used first
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -44,11 +44,11 @@ class PrefixCache:
     def enabled(self) -> bool:
         return self.capacity > 0 and self.states > 0
 
-    def points(self, pooling: Pooling = Pooling()) -> list[Point]:  # noqa: B008  (it is immutable)
-        """Those that a pass with this pooling can continue."""
+    def points(self, pooling: Pooling = Pooling()) -> list[ResumePoint]:  # noqa: B008  (it is immutable)
+        """The cached points that a pass with this pooling can continue."""
         return [entry.point for entry in self._entries.values() if entry.prefix.serves(pooling.stop, pooling.depths)]
 
-    def record_hit(self, point: Point) -> None:
+    def record_hit(self, point: ResumePoint) -> None:
         if entry := self._entries.pop(point.key, None):
             entry.used, entry.hits = self._clock(), entry.hits + 1
             self._entries[point.key] = entry
@@ -58,10 +58,10 @@ class PrefixCache:
         if (old := self._entries.get(key)) and old.prefix.serves(prefix.depth, prefix.sums):
             return
         now = self._clock()
-        new = Entry(Point(key, prefix), prefix, state_length, now, hits=shared)
-        spare = [*self._spare_ancestors(key), old]
-        others = [entry for entry in reversed(self._entries.values()) if entry not in spare]
-        longer = (e for e in others if e.state_length > SHORT * state_length and now - e.used < IDLE_SECONDS)
+        new = CacheEntry(ResumePoint(key, prefix), prefix, state_length, now, hits=shared)
+        dropped = [*self._surplus_ancestors(key), old]
+        others = [entry for entry in reversed(self._entries.values()) if entry not in dropped]
+        longer = (e for e in others if e.state_length > PROTECTED_RATIO * state_length and now - e.used < IDLE_SECONDS)
         protected, _ = self._fit(longer, PROTECTED_SHARE)
         kept, nbytes = self._fit([*protected, new, *(entry for entry in others if entry not in protected)])
         if new in kept:
@@ -71,17 +71,17 @@ class PrefixCache:
     def clear(self) -> None:
         self._entries, self.nbytes = {}, 0
 
-    def _spare_ancestors(self, key: bytes) -> list[Entry]:
-        """The snapshots along this state beyond its share: those that others reused least, but never the nearest."""
-        ancestors = [entry for other, entry in self._entries.items() if key.startswith(_settled(other))]
+    def _surplus_ancestors(self, key: bytes) -> list[CacheEntry]:
+        """Earlier snapshots of this state to drop, to keep `SNAPSHOTS_PER_STATE`: the least used, never the latest."""
+        ancestors = [entry for other, entry in self._entries.items() if key.startswith(_stable_part(other))]
         candidates = sorted(ancestors, key=lambda entry: entry.point.length)[:-1]
         candidates.sort(key=lambda entry: (entry.hits, entry.used), reverse=True)
         return candidates[SNAPSHOTS_PER_STATE - 2 :]
 
-    def _fit(self, entries: Iterable[Entry], share: float = 1.0) -> tuple[set[Entry], int]:
+    def _fit(self, entries: Iterable[CacheEntry], share: float = 1.0) -> tuple[set[CacheEntry], int]:
         """As many of the entries as a share of the cache has room for, in the order given, and their bytes."""
-        kept: set[Entry] = set()
-        blocks: set[Block] = set()
+        kept: set[CacheEntry] = set()
+        blocks: set[KVBlock] = set()
         total = 0
         for entry in entries:
             cost = entry.prefix.own_nbytes + sum([block.nbytes for block in entry.prefix.blocks if block not in blocks])
@@ -92,6 +92,6 @@ class PrefixCache:
         return kept, total
 
 
-def _settled(key: bytes) -> bytes:
+def _stable_part(key: bytes) -> bytes:
     """The tokens that a state still has after it has grown."""
-    return key[: -UNSETTLED_TOKENS * TOKEN_BYTES] if len(key) >= GROWING_STATE * TOKEN_BYTES else key
+    return key[: -UNSTABLE_TAIL * TOKEN_BYTES] if len(key) >= MIN_GROWING_TOKENS * TOKEN_BYTES else key

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kev_kernels.tree import Floats, Prefix, Segment, Sums
+from kev_mlx.engine.answers import AnswerCache, BranchOutput
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.job import Job, Outcome
-from kev_mlx.engine.memory import AnswerMemory, BranchOutput
 from kev_mlx.engine.plan import JobPart, PassPlan
 from kev_mlx.engine.runner import PassResult, Runner
 from kev_mlx.engine.scheduler import Scheduler
@@ -25,7 +25,7 @@ from kev_mlx.protocol.encoder import Prompt
 from kev_mlx.settings import Settings
 
 CLOSED = "The model has been closed. Load it again."
-MOST_FAILED_ALLOCATIONS = 3  # then a job fails, even if other requests have refilled the cache since its last try
+MAX_FAILED_ALLOCATIONS = 3  # then a job fails, even if other requests have refilled the cache since its last try
 
 
 class PassReport(NamedTuple):
@@ -52,13 +52,13 @@ class Engine:
     def __init__(self, runner: Runner, cache: PrefixCache, settings: Settings) -> None:
         self.runner, self.cache = runner, cache
         # Turning the prefix cache off turns this off too, so that nothing is kept between requests.
-        self.memory = AnswerMemory(settings.remembered_answers if cache.enabled else 0)
+        self.answers = AnswerCache(settings.remembered_answers if cache.enabled else 0)
         self.stats = Stats()
         self.queued_requests = self.queued_tokens = 0
         self.failure: BaseException | None = None  # once set, this engine answers nothing more
         self.closed = False
         self.on_pass: Callable[[PassReport], None] = lambda report: None
-        self._scheduler = Scheduler(cache, self.memory, settings)
+        self._scheduler = Scheduler(cache, self.answers, settings)
         # Reentrant: the garbage collector may close an abandoned stream, which cancels its jobs, while this is held.
         self._lock = threading.RLock()
         self._arrivals: list[Job] = []
@@ -97,7 +97,7 @@ class Engine:
     def forget(self) -> None:
         """Empty the prefix cache and the remembered answers. Call this on the MLX thread."""
         self.cache.clear()
-        self.memory.clear()
+        self.answers.clear()
 
     def close(self) -> None:
         """Fail the waiting requests, and return once the weights and the cache are freed."""
@@ -206,9 +206,9 @@ class Engine:
         new = pooled | {task.key: part.job.outputs[task.key] for part in parts for task in part.computed}
         for part in parts:
             for key in (task.key for task in (*part.reused, part.pooled) if task):
-                part.job.outputs[key] = new[key] if key in new else self.memory.recall(key)
+                part.job.outputs[key] = new[key] if key in new else self.answers.recall(key)
         for key, output in new.items():
-            self.memory.store(key, output)
+            self.answers.store(key, output)
 
     def _answer(self, part: JobPart) -> None:
         outcome = part.job.outcome
@@ -240,7 +240,7 @@ class Engine:
     def _retry_with_more_memory(self, jobs: list[Job]) -> None:
         for job in jobs:
             job.failed_allocations += 1
-            if job.run_alone and (not self.cache or job.failed_allocations >= MOST_FAILED_ALLOCATIONS):
+            if job.run_alone and (not self.cache or job.failed_allocations >= MAX_FAILED_ALLOCATIONS):
                 job.end(ModelError("Out of memory. Use a smaller model, fewer bits or a lower KEV_PASS_TOKENS."))
             job.run_alone = True
         self.stats.oom_retries += 1
@@ -269,6 +269,7 @@ def _state_means(parts: list[JobPart], new_sums: Mapping[Segment | Prefix, Sums]
     for part in parts:
         if part.pooled and (node := part.progress.state.node):
             prompt, sums = part.job.prompt, node.sums if isinstance(node, Prefix) else new_sums[node]
+            # The sums leave out the first token.
             means = np.stack([sums[depth] for depth in prompt.pooling.depths]) / max(1, len(prompt.state) - 1)
             pooled[part.pooled.key] = BranchOutput(np.empty(0, np.float32), means)
     return pooled

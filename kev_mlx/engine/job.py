@@ -7,8 +7,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from kev_kernels.tree import Floats, Prefix, Segment
+from kev_mlx.engine.answers import BranchOutput
 from kev_mlx.engine.futures import settle
-from kev_mlx.engine.memory import BranchOutput
 from kev_mlx.engine.questions import branch_keys, plan_tasks, pooling_task
 from kev_mlx.protocol.encoder import Prompt
 
@@ -16,7 +16,7 @@ Node = Segment | Prefix | None  # a segment of the pass being planned, a result 
 TOKEN_BYTES = 4
 
 
-class Point(NamedTuple):
+class ResumePoint(NamedTuple):
     """A place in a state, or in a question after it, that can be continued."""
 
     key: bytes = b""  # the tokens up to here; bytes compare and hash at memory speed
@@ -28,10 +28,12 @@ class Point(NamedTuple):
 
 
 class Progress(NamedTuple):
-    state: Point = Point()
+    """How far a job has come: first through its state, then through its tasks in order."""
+
+    state: ResumePoint = ResumePoint()
     task: int = 0  # the first unfinished one
-    forks: tuple[Point, ...] = ()  # shared beginnings that later tasks may continue, shortest first
-    partial: Point | None = None  # how far that task has come, if it is too long for one pass
+    forks: tuple[ResumePoint, ...] = ()  # shared beginnings that later tasks may continue, shortest first
+    partial: ResumePoint | None = None  # how far that task has come, if it is too long for one pass
 
 
 @dataclass
@@ -55,24 +57,24 @@ class Job:
         if prompt.pooling.depths:
             self.tasks.append(pooling_task(prompt))
         self._rows_before = [0, *accumulate(task.new_rows for task in self.tasks)]
-        # Pending until the very end, so that the caller can cancel between any two passes.
+        # Never marked as running, so that the caller can cancel between any two passes.
         self.future: Future[Outcome] = Future()
         self.progress = Progress()
         self.outcome = Outcome()
         self.outputs: dict[bytes, BranchOutput] = {}  # of its finished tasks
         self.readouts: list[Floats] = []  # hidden states of its unfinished task
-        self.run_alone = False  # a pass that it shared has failed
+        self.run_alone = False  # set after a failed pass, to find out which job was at fault
         self.use_fp32 = False
         self.failed_allocations = 0  # in a row
         self._submitted = time.perf_counter()
 
-    def rows_left(self, start: Point) -> int:
-        """About how many, continuing its state from `start`."""
+    def rows_left(self, start: ResumePoint) -> int:
+        """An estimate of the rows still to compute, if its state continues from `start`."""
         questions = self._rows_before[-1] - self._rows_before[self.progress.task]
         return len(self.prompt.state) - start.length + questions
 
     def end(self, error: BaseException | None = None) -> None:
-        self.progress = Progress()  # lets go of its prefixes
+        self.progress = Progress()  # frees its prefixes
         if error is None:
             outputs = [self.outputs[key] for key in self._branch_keys]
             self.outcome.logits = [output.logits for output in outputs]

@@ -7,24 +7,24 @@ from typing import NamedTuple
 import numpy as np
 
 from kev_kernels.tree import Prefix, Segment
-from kev_mlx.engine.cache import GROWING_STATE, UNSETTLED_TOKENS, PrefixCache
-from kev_mlx.engine.job import TOKEN_BYTES, Job, Point, Progress
-from kev_mlx.engine.memory import AnswerMemory
+from kev_mlx.engine.answers import AnswerCache
+from kev_mlx.engine.cache import MIN_GROWING_TOKENS, UNSTABLE_TAIL, PrefixCache
+from kev_mlx.engine.job import TOKEN_BYTES, Job, Progress, ResumePoint
 from kev_mlx.engine.questions import Task, common_length
 from kev_mlx.settings import Settings
 
-MOST_SNAPSHOTS = 8  # in one pass, for the cache's sake alone
-WORTH_SHARING = 32  # tokens in common with another state that earn a snapshot
-# Two states share whole blocks only. Otherwise the work done would confirm a guess at another's text token by token.
+MAX_SNAPSHOTS = 8  # taken for the cache in one pass; unfinished jobs may need more
+MIN_SHARED_TOKENS = 32  # a start that two states share gets a snapshot from this length
+# A shared start is rounded down to this, or a caller could guess another's text token by token from the work done.
 SHARED_BLOCK = 16
 
 
 class Snapshot(NamedTuple):
     """A place in this pass that the cache should hold."""
 
-    point: Point
+    point: ResumePoint
     state_length: int
-    shared: bool
+    shared: bool  # two states have it in common
 
 
 @dataclass
@@ -32,7 +32,7 @@ class JobPart:
     """One job's part of a pass."""
 
     job: Job
-    hit: Point | None  # another request's work that it continues
+    hit: ResumePoint | None  # another request's work that it continues
     progress: Progress  # once the pass has succeeded
     readouts: int = 0
     computed: list[Task] = field(default_factory=list)  # the tasks that it finishes in this pass
@@ -45,7 +45,7 @@ class JobPart:
 
     @property
     def reused_tokens(self) -> int:
-        """Of the state. A job whose answers are all known does not need the rest of it."""
+        """State tokens that it skips: those of its hit, and the rest of the state if all its answers are known."""
         unneeded = self.finished * (len(self.job.prompt.state) - self.progress.state.length)
         return unneeded + (self.hit.length - self.job.progress.state.length if self.hit else 0)
 
@@ -53,12 +53,12 @@ class JobPart:
 @dataclass
 class PassPlan:
     cache: PrefixCache
-    memory: AnswerMemory
+    answers: AnswerCache
     settings: Settings
     rows: int = 0
     segments: list[Segment] = field(default_factory=list)
     parts: list[JobPart] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)  # to continue from, besides the cache's
+    points: list[ResumePoint] = field(default_factory=list)  # where jobs may resume, besides the cache's points
     _snapshots: list[Snapshot] = field(default_factory=list)
     _computed: set[bytes] = field(default_factory=set)
 
@@ -96,8 +96,8 @@ class PassPlan:
     def commit(self, prefixes: Mapping[Segment, Prefix]) -> None:
         """Move the unfinished jobs and the cache on to the pass's snapshots."""
 
-        def settled(point: Point) -> Point:
-            return Point(point.key, prefixes[point.node]) if isinstance(point.node, Segment) else point
+        def resolved(point: ResumePoint) -> ResumePoint:
+            return ResumePoint(point.key, prefixes[point.node]) if isinstance(point.node, Segment) else point
 
         for part in self.parts:
             if part.hit:
@@ -105,13 +105,13 @@ class PassPlan:
             if not part.finished:
                 state, task, forks, partial = part.progress
                 part.job.progress = Progress(
-                    settled(state), task, tuple(map(settled, forks)), partial and settled(partial)
+                    resolved(state), task, tuple(map(resolved, forks)), partial and resolved(partial)
                 )
         for point, state_length, shared in self._snapshots:
-            if isinstance(prefix := settled(point).node, Prefix):
+            if isinstance(prefix := resolved(point).node, Prefix):
                 self.cache.store(point.key, prefix, state_length, shared)
 
-    def _best_start(self, job: Job) -> Point:
+    def _best_start(self, job: Job) -> ResumePoint:
         """The furthest place in the job's state that is already computed, or will be in this pass."""
         if job.progress.state.key == job.key:
             return job.progress.state
@@ -119,26 +119,27 @@ class PassPlan:
         return max([job.progress.state, *usable], key=lambda point: len(point.key))
 
     def _answered(self, task: Task) -> bool:
-        return task.key in self.memory or task.key in self._computed
+        return task.key in self.answers or task.key in self._computed
 
     def _all_answered(self, job: Job) -> bool:
         tasks, progress = job.tasks, job.progress
         return not progress.partial and all(self._answered(tasks[index]) for index in range(progress.task, len(tasks)))
 
-    def _add_state(self, job: Job, point: Point) -> Point:
+    def _add_state(self, job: Job, point: ResumePoint) -> ResumePoint:
+        """Add the state's next rows, cut into segments wherever a snapshot is wanted. Returns where they end."""
         state, settings = job.prompt.state, self.settings
         if point.key == job.key:
             return point
         cacheable = self.cache.enabled and settings.cache_min_tokens <= len(state) <= settings.cache_max_tokens
         shared = self._shared_length(job, point) if cacheable else 0
-        settled = len(state) - UNSETTLED_TOKENS if cacheable and len(state) >= GROWING_STATE else 0
-        for cut in sorted({shared, settled, len(state)}):
+        stable = len(state) - UNSTABLE_TAIL if cacheable and len(state) >= MIN_GROWING_TOKENS else 0
+        for cut in sorted({shared, stable, len(state)}):
             stop = min(cut, point.length + self.room)
             if stop > point.length:
                 segment = self._append(Segment(state[point.length : stop], point.node))
-                point = Point(job.key[: stop * TOKEN_BYTES], segment)
+                point = ResumePoint(job.key[: stop * TOKEN_BYTES], segment)
                 self.points.append(point)
-                if cacheable and len(self._snapshots) < MOST_SNAPSHOTS:
+                if cacheable and len(self._snapshots) < MAX_SNAPSHOTS:
                     segment.keep = True
                     self._snapshots.append(Snapshot(point, len(state), stop == shared))
         return point
@@ -164,14 +165,15 @@ class PassPlan:
         (state, index, forks, partial), (tokens, readouts) = part.progress, task.branch
         key = tokens.tobytes()
         forks = tuple(fork for fork in forks if fork.length in task.forks and key.startswith(fork.key))
-        point = partial or (forks[-1] if forks else Point(b"", state.node))
+        point = partial or (forks[-1] if forks else ResumePoint(b"", state.node))
         if not self.room or self.room < len(tokens) - point.length <= self.settings.pass_tokens:
             return False  # it fits whole in the next pass, which saves a snapshot
         for cut in (*task.forks, len(tokens)):
             start, stop = point.length, min(cut, point.length + self.room)
             if stop > start:
                 wanted = [row - start for row in readouts if start <= row < stop]
-                point = Point(key[: stop * TOKEN_BYTES], self._append(Segment(tokens[start:stop], point.node, wanted)))
+                segment = self._append(Segment(tokens[start:stop], point.node, wanted))
+                point = ResumePoint(key[: stop * TOKEN_BYTES], segment)
                 part.readouts += len(wanted)
                 if stop in task.forks:
                     forks += (point,)
@@ -183,15 +185,15 @@ class PassPlan:
         self.rows += len(segment.tokens)
         return segment
 
-    def _shared_length(self, job: Job, start: Point) -> int:
-        """The whole blocks that the state has in common with a known one, if that is well past all that it reuses."""
+    def _shared_length(self, job: Job, start: ResumePoint) -> int:
+        """How long a start the state shares with a known one, or 0 if a snapshot there would save little."""
         reused = job.outcome.cached_tokens + start.length - job.progress.state.length
-        fewest = max(start.length + 1, reused + WORTH_SHARING)
-        lead = job.key[: fewest * TOKEN_BYTES]
+        shortest = max(start.length + 1, reused + MIN_SHARED_TOKENS)
+        lead = job.key[: shortest * TOKEN_BYTES]
         alike = (np.frombuffer(point.key, np.int32) for point in self._known_points(job) if point.key.startswith(lead))
         longest = max((common_length(other, job.prompt.state) for other in alike), default=0)
         shared = longest - longest % SHARED_BLOCK
-        return shared if shared >= fewest else 0
+        return shared if shared >= shortest else 0
 
-    def _known_points(self, job: Job) -> Iterable[Point]:
+    def _known_points(self, job: Job) -> Iterable[ResumePoint]:
         return (*self.cache.points(job.prompt.pooling), *self.points)

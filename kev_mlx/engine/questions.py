@@ -10,17 +10,17 @@ from kev_kernels.tree import Indices
 from kev_mlx.protocol.encoder import Branch, Prompt
 
 # A shared beginning costs a DeltaNet matrix in each layer, and each level of them a launch.
-FEWEST_SAVED_ROWS = 16
-MOST_LEVELS = 3
+MIN_SAVED_ROWS = 16
+MAX_LEVELS = 3
 
 
 class Task(NamedTuple):
     """A branch to compute or, if that has no tokens, the state's means."""
 
-    key: bytes  # identifies it together with its state
+    key: bytes  # a digest of the state and the branch
     branch: Branch
     forks: tuple[int, ...]  # the lengths of its beginnings that other tasks share, ascending
-    new_rows: int  # without those that the task before it has computed
+    new_rows: int  # its rows, less the beginning that an earlier task computes
 
 
 def branch_keys(prompt: Prompt) -> list[bytes]:
@@ -53,16 +53,16 @@ def common_length(one: Indices, other: Indices) -> int:
 
 
 def _forks(common: list[int]) -> list[tuple[int, ...]]:
-    """Walk down the branches' trie, and fork wherever that saves enough rows."""
+    """Each branch's `Task.forks`. Walks down the branches' trie, and forks wherever that saves enough rows."""
     found: list[tuple[int, ...]] = [()] * len(common)
     groups: list[tuple[int, int, tuple[int, ...]]] = [(0, len(common), ())]
     while groups:
         start, stop, forks = groups.pop()
-        if stop - start == 1 or len(forks) == MOST_LEVELS:
+        if stop - start == 1 or len(forks) == MAX_LEVELS:
             found[start:stop] = [forks] * (stop - start)
             continue
         shared = min(common[start + 1 : stop])
-        if (stop - start - 1) * (shared - max(forks, default=0)) >= FEWEST_SAVED_ROWS:
+        if (stop - start - 1) * (shared - max(forks, default=0)) >= MIN_SAVED_ROWS:
             forks = (*forks, shared)
         splits = [start, *(index for index in range(start + 1, stop) if common[index] == shared), stop]
         groups += [(first, last, forks) for first, last in pairwise(splits)]

@@ -11,10 +11,10 @@ import numpy as np
 from kev_kernels.device import OUT_OF_MEMORY, on_gpu
 from kev_kernels.ops.elementwise import fused
 from kev_kernels.route import Route
-from kev_kernels.tree import Block, Floats, Prefix, Segment, Sums, Tree
+from kev_kernels.tree import Floats, KVBlock, Prefix, Segment, Sums, Tree
 from kev_mlx.gpu_memory import wire_weights
 from kev_mlx.models import Backbone, PointerHead
-from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
+from kev_mlx.models.layers import Hidden, Layer, LayerState, PassContext
 from kev_mlx.models.prefixes import kept_prefixes
 
 # On a GPU a pass is filled up to a multiple of this many rows. A matmul's tiles cost that much anyway, and MLX's
@@ -97,7 +97,7 @@ class Runner:
             tree, dtype, self.route, depth=depth, hidden_after=pooled_depths, run_layer=_run_and_launch
         )
         pooled = {count: _membership(tree) @ hidden for count, hidden in output.hidden.items()}
-        # A chunk of a state has no read-outs, and no kernel is launched on no rows.
+        # A chunk of a state has no read-outs. Evaluating those would launch kernels on no rows.
         rows = output.readouts if len(output.readouts) else mx.array(np.empty(output.readouts.shape, np.float32))
         mx.eval(rows, pooled)
         readouts, own_sums = np.array(rows), {count: np.array(sums) for count, sums in pooled.items()}
@@ -129,7 +129,7 @@ class Runner:
             answer(None, state, questions, depth)
         layers, _, heads, width = prefix.blocks[0].keys.shape
         zeros = mx.zeros((layers, WARM_UP_PREFIX, heads, width), self.dtype)
-        answer(replace(prefix, blocks=(Block(zeros, zeros),)), *WARM_UP_PASSES[0], depth)
+        answer(replace(prefix, blocks=(KVBlock(zeros, zeros),)), *WARM_UP_PASSES[0], depth)
 
 
 def _filler(segments: Sequence[Segment]) -> list[Segment]:
@@ -139,10 +139,10 @@ def _filler(segments: Sequence[Segment]) -> list[Segment]:
     return [Segment(np.resize(segments[0].tokens, spare))] if spare else []
 
 
-def _run_and_launch(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
+def _run_and_launch(layer: Layer, hidden: Hidden, context: PassContext) -> tuple[Hidden, LayerState]:
     """Start the device on this layer while Python builds the next."""
-    hidden, state = layer(hidden, step)
-    if step.readout_rows is None:
+    hidden, state = layer(hidden, context)
+    if context.readout_rows is None:
         mx.async_eval(hidden, state)
     return hidden, state
 

@@ -7,9 +7,9 @@ one, and no stream of short ones can starve it. A pass takes what is waiting and
 from collections import deque
 from functools import partial
 
+from kev_mlx.engine.answers import AnswerCache
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.job import Job
-from kev_mlx.engine.memory import AnswerMemory
 from kev_mlx.engine.plan import PassPlan
 from kev_mlx.settings import Settings
 
@@ -17,8 +17,8 @@ LONG_WINDOW = 64  # long jobs considered for a pass, so that planning costs the 
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, memory: AnswerMemory, settings: Settings) -> None:
-        self._new_plan = partial(PassPlan, cache, memory, settings)
+    def __init__(self, cache: PrefixCache, answers: AnswerCache, settings: Settings) -> None:
+        self._new_plan = partial(PassPlan, cache, answers, settings)
         self._short: deque[Job] = deque()
         self._long: deque[Job] = deque()
         self._short_turn = True

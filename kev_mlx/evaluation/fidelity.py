@@ -18,7 +18,7 @@ from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
 from kev_mlx.models import Backbone, PointerHead
 from kev_mlx.models.backbone import LayerRunner
-from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
+from kev_mlx.models.layers import Hidden, Layer, LayerState, PassContext
 from kev_mlx.models.prompts import option_counts, prompt_tree
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_questions
@@ -41,8 +41,8 @@ def measure(
     prompts = [encoder.encode(request.state, render_questions(request.questions)) for request in requests]
     tree, counts = prompt_tree(prompts), option_counts(prompts)
 
-    def run_and_drop(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, None]:
-        hidden, _ = layer(hidden, step)
+    def run_and_drop(layer: Layer, hidden: Hidden, context: PassContext) -> tuple[Hidden, None]:
+        hidden, _ = layer(hidden, context)
         mx.eval(hidden)
         layer.clear()
         mx.clear_cache()
@@ -99,11 +99,11 @@ def _reference_readouts(source: Weights, tree: Tree, run_layer: LayerRunner) -> 
     def embed(tokens: Indices) -> mx.array:
         return mx.array(np.concatenate([source.read(EMBEDDING, slice(token, token + 1)) for token in tokens.tolist()]))
 
-    def load_and_run(layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
+    def load_and_run(layer: Layer, hidden: Hidden, context: PassContext) -> tuple[Hidden, LayerState]:
         prefix = f"layers.{layer.number}."
         names = [name for name in source.geometry.tensor_shapes() if name.startswith(prefix)]
         layer.load_weights([(name.removeprefix(prefix), mx.array(source.read(name))) for name in names])
-        return run_layer(layer, hidden, step)
+        return run_layer(layer, hidden, context)
 
     backbone = Backbone(source.geometry, embed)
     backbone.norm.weight = mx.array(source.read("norm.weight"))

@@ -13,17 +13,17 @@ from kev_kernels.ops import OPS
 from kev_kernels.route import Route
 from kev_kernels.tree import Indices, Tree
 from kev_mlx.models.embedding import DiskEmbedding
-from kev_mlx.models.layers import Hidden, Layer, LayerState, Pass
+from kev_mlx.models.layers import Hidden, Layer, LayerState, PassContext
 from kev_mlx.models.linear import QuantizedLinear
 
 
-class Output(NamedTuple):
+class BackboneOutput(NamedTuple):
     readouts: mx.array  # [R, H], fp32: the read-out rows after the final norm
     hidden: dict[int, mx.array]  # by each of `hidden_after`: [T, H], fp32, with no norm
     states: list[LayerState]  # one for each layer that ran
 
 
-LayerRunner = Callable[[Layer, Hidden, Pass], tuple[Hidden, LayerState]]
+LayerRunner = Callable[[Layer, Hidden, PassContext], tuple[Hidden, LayerState]]
 
 
 class Backbone(nn.Module):
@@ -62,7 +62,7 @@ class Backbone(nn.Module):
         depth: int | None = None,
         hidden_after: Collection[int] = (),
         run_layer: LayerRunner = operator.call,
-    ) -> Output:
+    ) -> BackboneOutput:
         """Run the first `depth` layers, or all. `hidden_after` asks for every row after those numbers of layers.
 
         `dtype` is the type of the matmuls' activations; the residual stream, norms and gates are always fp32.
@@ -70,14 +70,15 @@ class Backbone(nn.Module):
         """
         layers, readout_rows = self.layers[:depth], mx.array(tree.readout_rows)
         embedded = self.embed_tokens(tree.tokens)
-        hidden, step = Hidden(embedded, mx.zeros(embedded.shape, dtype)), Pass(tree, route, mx.array(tree.positions))
+        hidden = Hidden(embedded, mx.zeros(embedded.shape, dtype))
+        context = PassContext(tree, route, mx.array(tree.positions))
         wanted, states = {0: embedded} if 0 in hidden_after else {}, []
         for count, layer in enumerate(layers, 1):
             if count == len(layers) and count not in hidden_after:
-                step = step._replace(readout_rows=readout_rows)  # nothing reads the other rows
-            hidden, state = run_layer(layer, hidden, step)
+                context = context._replace(readout_rows=readout_rows)  # nothing reads the other rows
+            hidden, state = run_layer(layer, hidden, context)
             states.append(state)
             if count in hidden_after:
                 wanted[count] = hidden.residual + hidden.update
         final = hidden.residual + hidden.update
-        return Output(self.norm(final[readout_rows] if step.readout_rows is None else final), wanted, states)
+        return BackboneOutput(self.norm(final[readout_rows] if context.readout_rows is None else final), wanted, states)

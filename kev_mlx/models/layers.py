@@ -8,11 +8,11 @@ import mlx.nn as nn
 from kev_convert.geometry import Geometry
 from kev_kernels.route import DeltaInputs, DeltaWeights, Rope, Route
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import Recurrent, Tree
+from kev_kernels.tree import DeltaState, Tree
 from kev_mlx.models.linear import Linear
 
 
-class Pass(NamedTuple):
+class PassContext(NamedTuple):
     """What every layer of one forward pass shares."""
 
     tree: Tree
@@ -33,7 +33,7 @@ class KeysAndValues(NamedTuple):
     values: mx.array
 
 
-LayerState = KeysAndValues | Recurrent | None  # what a layer leaves for later passes
+LayerState = KeysAndValues | DeltaState | None  # what a layer leaves for later passes
 
 
 class Attention(nn.Module):
@@ -51,20 +51,20 @@ class Attention(nn.Module):
             self.q_norm = nn.RMSNorm(width, geometry.norm_eps)
             self.k_norm = nn.RMSNorm(width, geometry.norm_eps)
 
-    def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, KeysAndValues]:
-        (tree, route, positions, rows), geometry = step, self.geometry
+    def __call__(self, x: mx.array, context: PassContext) -> tuple[mx.array, KeysAndValues]:
+        (tree, route, positions, rows), geometry = context, self.geometry
         q_norm, k_norm = (self.q_norm.weight, self.k_norm.weight) if geometry.qk_norm else (None, None)
         keys, values = (y.reshape(len(x), geometry.kv_heads, -1) for y in route.project(x, self.k_proj, self.v_proj))
         new = KeysAndValues(route.norm_rope(keys, k_norm, positions, self.rope), values)
-        reach = tree.reach
+        mask = tree.mask
         if rows is not None:
-            reach, positions, x = tree.readout_reach, mx.array(tree.positions[tree.readout_rows]), x[rows]
+            mask, positions, x = tree.readout_mask, mx.array(tree.positions[tree.readout_rows]), x[rows]
         if len(x) == 0:
             return x, new
 
         queries = route.project(x, self.q_proj)[0].reshape(len(x), geometry.query_heads, -1)  # query, then any gate
         output = route.attention(
-            reach,
+            mask,
             route.norm_rope(queries, q_norm, positions, self.rope),
             # `[i, ...]` is a view, where `[i]` would copy. The cast is for a block that an fp32 retry left.
             mx.concatenate([*(block.keys[self.index, ...].astype(x.dtype) for block in tree.blocks), new.keys]),
@@ -90,21 +90,22 @@ class GatedDeltaNet(nn.Module):
         self.norm = nn.RMSNorm(delta.value_dim, eps)
         self.out_proj = Linear(values, hidden, bias=False)
 
-    def __call__(self, x: mx.array, step: Pass) -> tuple[mx.array, Recurrent | None]:
-        inputs = DeltaInputs(*step.route.project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b))
+    def __call__(self, x: mx.array, context: PassContext) -> tuple[mx.array, DeltaState | None]:
+        projections = self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b
+        inputs = DeltaInputs(*context.route.project(x, *projections))
         weights = DeltaWeights(
             self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight, self.key_heads, self.norm.eps
         )
         past = None
-        if cached := [prefix.recurrent for prefix in step.tree.prefixes if prefix.recurrent]:
-            past = Recurrent(
+        if cached := [prefix.recurrent for prefix in context.tree.prefixes if prefix.recurrent]:
+            past = DeltaState(
                 mx.stack([state.matrices[self.index, ...] for state in cached]),
                 mx.stack([state.tails[self.index, ...].astype(x.dtype) for state in cached]),
             )
-        output, kept = step.route.gated_delta(step.tree, inputs, weights, past)
-        if step.readout_rows is not None:
-            output = output[step.readout_rows]
-        return step.route.project(output, self.out_proj)[0], kept
+        output, kept = context.route.gated_delta(context.tree, inputs, weights, past)
+        if context.readout_rows is not None:
+            output = output[context.readout_rows]
+        return context.route.project(output, self.out_proj)[0], kept
 
 
 class MLP(nn.Module):
@@ -134,14 +135,14 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(hidden, eps)
         self.mlp = MLP(hidden, geometry.mlp_size)
 
-    def __call__(self, hidden: Hidden, step: Pass) -> tuple[Hidden, LayerState]:
+    def __call__(self, hidden: Hidden, context: PassContext) -> tuple[Hidden, LayerState]:
         mixer = self.linear_attn if "linear_attn" in self else self.self_attn
         before, after = self.input_layernorm, self.post_attention_layernorm
-        residual, x = step.route.add_norm(*hidden, before.weight, before.eps)
-        update, state = mixer(x, step)
-        if step.readout_rows is not None:
-            residual = residual[step.readout_rows]
+        residual, x = context.route.add_norm(*hidden, before.weight, before.eps)
+        update, state = mixer(x, context)
+        if context.readout_rows is not None:
+            residual = residual[context.readout_rows]
         if len(residual) == 0:  # the last layer of a pass with no read-outs
             return Hidden(residual, update), state
-        residual, x = step.route.add_norm(residual, update, after.weight, after.eps)
-        return Hidden(residual, self.mlp(x, step.route)), state
+        residual, x = context.route.add_norm(residual, update, after.weight, after.eps)
+        return Hidden(residual, self.mlp(x, context.route)), state

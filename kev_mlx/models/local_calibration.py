@@ -11,7 +11,7 @@ from kev_kernels.tree import Floats
 
 # Stored calibrations were fitted with these two, so changing either needs new tensor names.
 SHARPNESS = 4  # the power of the cosine similarity: a question at 0.5 weighs a sixteenth of an identical one
-PRIOR_GUESSES = 2  # imagined identical questions that were answered by chance; they decide on new ground
+PRIOR_GUESSES = 2  # a prior of identical questions answered by chance, so an unfamiliar question has no skill
 
 
 class LocalCalibration(NamedTuple):
@@ -20,7 +20,7 @@ class LocalCalibration(NamedTuple):
     mean: Floats  # [H]
     spread: Floats  # [H]
     neighbours: Floats  # [N, H], standardized and of length 1
-    skills: Floats  # [N]: 1 for a right answer, and for a wrong one as far below 0 as makes guessing average 0
+    skills: Floats  # [N]: 1 for a right answer; negative for a wrong one, so that guessing averages 0
     curve: Floats  # [2]: the intercept and the slope from skill to the logit of the factor
 
     @classmethod

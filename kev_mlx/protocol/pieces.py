@@ -1,4 +1,4 @@
-"""Long text in pieces that tokenize as the whole does. The tokenizer takes about 250 bytes for each token at work."""
+"""Long text in pieces that tokenize as the whole does. The tokenizer takes about 250 bytes a token while it works."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ WORD_END = re.compile(r"(?<=[0-9])|(?<=[^\W_])(?=[ \n,.，。])")
 
 
 def pieces(text: str) -> Iterator[str]:
-    """Only a run of `LONGEST_PIECE` characters with no word's end in it is cut where that may change a token."""
+    """Cuts at the ends of words. Only after `LONGEST_PIECE` characters with none may a cut change a token."""
     start = 0
     while start < len(text):
         found = WORD_END.search(text, start + PIECE, start + LONGEST_PIECE)

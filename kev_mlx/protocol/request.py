@@ -1,6 +1,6 @@
 """The request types, and the one strict reading of them for HTTP, the library and files.
 
-Unknown fields are ignored, unless one looks like a slip for a field that is missing.
+Unknown fields are ignored, unless one looks like a misspelling of a field that is missing.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ OTHER_NAMES = {  # what other APIs call a field
 }
 
 Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
-# Any constraint makes pydantic refuse half an emoji, which a response could not give back as it was sent.
+# Any constraint makes pydantic refuse a lone surrogate (half an emoji), which a response could not echo.
 OptionName = Annotated[str, Field(min_length=0)]
 
 
@@ -51,8 +51,8 @@ class Parsed(BaseModel):
             for field, other_names in fields.items():
                 if data.get(field) is not None:
                     continue
-                if slips := sorted(unknown.keys() & other_names) or get_close_matches(field, unknown, 1, SIMILAR):
-                    message = f"Unknown field {unknown[slips[0]]!r}. Did you mean {field!r}?"
+                if similar := sorted(unknown.keys() & other_names) or get_close_matches(field, unknown, 1, SIMILAR):
+                    message = f"Unknown field {unknown[similar[0]]!r}. Did you mean {field!r}?"
                     raise PydanticCustomError("misspelt", message)
         return data
 

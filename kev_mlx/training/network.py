@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
 from kev_mlx.models import Backbone, PointerHead
-from kev_mlx.models.layers import Hidden, Layer, Pass
+from kev_mlx.models.layers import Hidden, Layer, PassContext
 from kev_mlx.models.prompts import option_counts, prompt_tree
 from kev_mlx.protocol.encoder import Prompt
 
@@ -33,11 +33,11 @@ class Network(nn.Module):
         return dict(tree_flatten(self.trainable_parameters()))
 
 
-def _run_layer(seed: int, recompute: bool, layer: Layer, hidden: Hidden, step: Pass) -> tuple[Hidden, None]:
+def _run_layer(seed: int, recompute: bool, layer: Layer, hidden: Hidden, context: PassContext) -> tuple[Hidden, None]:
     def run(parameters: dict[str, Any], *inputs: mx.array) -> list[mx.array]:
         mx.random.seed(seed + layer.number)  # a recomputation must drop the same inputs as the first run did
         layer.update(parameters)
-        return list(layer(Hidden(*inputs), step)[0])
+        return list(layer(Hidden(*inputs), context)[0])
 
     return Hidden(*(mx.checkpoint(run) if recompute else run)(layer.trainable_parameters(), *hidden)), None
 

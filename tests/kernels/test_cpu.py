@@ -50,15 +50,15 @@ def test_gated_delta_is_stable_on_one_token_repeated():
 @given(shape=SHAPES)
 def test_attention_follows_any_tree(shape, readouts_only):
     tree = grow(shape, [samples.prefix(7), samples.prefix(7, 4)])
-    reach = tree.readout_reach if readouts_only else tree.reach
-    assert samples.distance(samples.attention_call(tree, reach, AttentionShape(6, 2, 16), mx.float32), CPU) < 1e-5
+    mask = tree.readout_mask if readouts_only else tree.mask
+    assert samples.relative_error(samples.attention_call(tree, mask, AttentionShape(6, 2, 16), mx.float32), CPU) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [DeltaShape(4, 8, 128, 128, 4), AttentionShape(8, 2, 256)], ids=str)
 def test_the_mixers_at_real_widths(shape, dtype):
     tree = Tree([*samples.request([130, 8], [24, 40], samples.prefix(100, 9)), *samples.request([25], [1, 25])])
-    assert samples.distance(samples.call_on(tree, shape, dtype), CPU) < samples.TOLERANCES[dtype]
+    assert samples.relative_error(samples.call_on(tree, shape, dtype), CPU) < samples.TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

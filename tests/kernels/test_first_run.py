@@ -162,12 +162,12 @@ def test_the_real_child_gives_its_reason():
 
 @pytest.mark.parametrize("shape", [AttentionShape(1, 1, 32), DeltaShape(1, 1, 8, 8, 4), NormShape(8)], ids=str)
 def test_the_probe_times_a_pass_of_every_class(shape, monkeypatch):
-    monkeypatch.setattr(probe, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(probe, "MAX_ROUNDS", 1)
     monkeypatch.setattr(probe, "CHAINED_CALLS", 1)
     with running_metal():
         timings = probe.examine(shape, mx.float32)
     class_of = {
-        AttentionShape: lambda tree: attention_class(tree.reach, tree.reach.cached_keys + len(tree.tokens)),
+        AttentionShape: lambda tree: attention_class(tree.mask, tree.mask.cached_keys + len(tree.tokens)),
         DeltaShape: delta_class,
         NormShape: lambda tree: "all",
     }
@@ -177,9 +177,9 @@ def test_the_probe_times_a_pass_of_every_class(shape, monkeypatch):
 
 def test_attention_is_timed_where_the_ops_route_changes_its_method():
     trees = probe.typical_trees(ATTENTION)
-    assert attention_class(Tree(request([1024], [])).reach, 1024) == "full"
+    assert attention_class(Tree(request([1024], [])).mask, 1024) == "full"
     assert len(trees["full"].tokens) >= 512 > len(trees["short"].tokens)
-    assert trees["long"].reach.cached_keys > LONG_PREFIX
+    assert trees["long"].mask.cached_keys > LONG_PREFIX
 
 
 @pytest.mark.parametrize("shape", [ATTENTION, DELTA, NORM, ROPE], ids=str)
@@ -200,7 +200,7 @@ def test_the_probe_meets_every_variant_that_a_request_can():
         if state or questions
     ]
     for shape in (ATTENTION, DELTA, AttentionShape(32, 8, 128), DeltaShape(16, 16, 128, 128, 4), NORM, ROPE):
-        assert names(requests, shape) == names(probe.awkward_trees(), shape)
+        assert names(requests, shape) == names(probe.edge_case_trees(), shape)
 
 
 def test_only_checked_calls_of_a_winning_class_run_on_metal(probes, monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from kev_kernels.metal import METAL, attention, delta, norms
 from kev_kernels.ops import OPS
-from kev_kernels.samples import TOLERANCES, attention_call, call_on, distance, prefix, request, segment
+from kev_kernels.samples import TOLERANCES, attention_call, call_on, prefix, relative_error, request, segment
 from kev_kernels.shapes import KERNELS, AttentionShape, DeltaShape, NormShape, RopeShape
 from kev_kernels.tree import Tree
 from tests.support import reference
@@ -75,14 +75,14 @@ def mixed_tree():
 
 def calls_on(tree, shape, dtype):
     yield call_on(tree, shape, dtype)
-    if isinstance(shape, AttentionShape) and tree.readout_reach.groups:
-        yield attention_call(tree, tree.readout_reach, shape, dtype)
+    if isinstance(shape, AttentionShape) and tree.readout_mask.groups:
+        yield attention_call(tree, tree.readout_mask, shape, dtype)
 
 
 def assert_agrees(tree, shape, dtype=F32):
     with running_metal(checked=True):
         for call in calls_on(tree, shape, dtype):
-            assert distance(call, METAL) <= (1e-5 if dtype == F32 else TOLERANCES[dtype])
+            assert relative_error(call, METAL) <= (1e-5 if dtype == F32 else TOLERANCES[dtype])
 
 
 @pytest.fixture
@@ -195,8 +195,8 @@ def test_rotation_is_right_at_the_end_of_a_long_state():
 def test_attention_holds_with_equal_keys_and_with_huge_scores():
     call = call_on(Tree(request([40], [3, 4])), ATTENTION, F32)
     with running_metal(checked=True):
-        assert distance(call._replace(keys=mx.repeat(call.keys[:1], 47, axis=0)), METAL) < 1e-5
-        assert distance(call._replace(queries=call.queries * 1e4), METAL) < 1e-4
+        assert relative_error(call._replace(keys=mx.repeat(call.keys[:1], 47, axis=0)), METAL) < 1e-5
+        assert relative_error(call._replace(queries=call.queries * 1e4), METAL) < 1e-4
 
 
 def test_infinities_stay_within_their_request():
@@ -216,7 +216,7 @@ def test_infinities_stay_within_their_request():
     "shape", [DeltaShape(1, 1, 12, 8, 4), DeltaShape(1, 1, 8, 20, 4), AttentionShape(2, 1, 48)], ids=str
 )
 def test_other_head_sizes_go_to_the_ops_route(shape, launches):
-    assert distance(call_on(mixed_tree(), shape, F32), METAL) == 0
+    assert relative_error(call_on(mixed_tree(), shape, F32), METAL) == 0
     assert not launches
 
 
@@ -236,8 +236,8 @@ def test_a_layer_is_a_few_launches_and_nothing_else():
 def test_tables_are_built_once_and_do_not_outlive_their_tree():
     tree = mixed_tree()
     assert delta._plan(tree, 4) is delta._plan(tree, 4)
-    assert attention._plan(tree.reach, 2) is attention._plan(tree.reach, 2)
-    watched = [weakref.ref(x) for x in (tree, tree.reach, tree.prefixes[0])]
+    assert attention._plan(tree.mask, 2) is attention._plan(tree.mask, 2)
+    watched = [weakref.ref(x) for x in (tree, tree.mask, tree.prefixes[0])]
     del tree
     gc.collect()
     assert [ref() for ref in watched] == [None] * 3
@@ -264,7 +264,7 @@ def test_tables_are_built_once_and_do_not_outlive_their_tree():
 )
 def test_broken_arithmetic_is_noticed(shape, old, new):
     with running_metal(checked=True, edit=(old, new)):
-        assert distance(call_on(mixed_tree(), shape, F32), METAL) > 1e-3
+        assert relative_error(call_on(mixed_tree(), shape, F32), METAL) > 1e-3
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="a GPU does not report races")

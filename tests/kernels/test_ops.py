@@ -16,7 +16,7 @@ from kev_kernels.ops.elementwise import times_sigmoid
 from kev_kernels.ops.waves import lay_out
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import AttentionShape, DeltaShape
-from kev_kernels.tree import Block, Prefix, Recurrent, Segment, Tree
+from kev_kernels.tree import DeltaState, KVBlock, Prefix, Segment, Tree
 from tests.support import reference
 
 LENGTHS = st.sampled_from([1, 2, 3, 9, 17, 31, 32, 33, 65])
@@ -57,7 +57,7 @@ def check_delta(shape, key_heads=2, value_heads=4, key_dim=8, value_dim=16, repe
     rows = random.normal(size=(len(tree.tokens), edges[-1]))
     rows = np.broadcast_to(rows[0], rows.shape) if repeated else rows
     states = [define(cached[prefix])[1:] for prefix in tree.prefixes]
-    past = Recurrent(*(mx.array(np.stack(part), mx.float32) for part in zip(*states, strict=True))) if states else None
+    past = DeltaState(*(mx.array(np.stack(part), mx.float32) for part in zip(*states, strict=True))) if states else None
 
     inputs = DeltaInputs(*mx.split(mx.array(rows, mx.float32), edges[:-1].tolist(), axis=1))
     output, kept = route.gated_delta(tree, inputs, weights, past)
@@ -96,16 +96,16 @@ def test_a_gpu_takes_a_deep_tree_in_a_wave_for_each_level_and_few_attention_call
     call = samples.call_on(tree, AttentionShape(2, 1, 16), mx.float32)
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda *a, **k: calls.append(a) or built_in(*a, **k))
     np.testing.assert_allclose(call.run(OPS)[0], call.run(CPU)[0], atol=1e-5)
-    assert len(calls) <= 2 < len(tree.reach.groups)
+    assert len(calls) <= 2 < len(tree.mask.groups)
 
 
 @pytest.mark.parametrize("gpu_rules", [False, True])
 def test_attention_over_long_prefixes_that_share_their_first_block(gpu_rules, monkeypatch):
     monkeypatch.setitem(OPS.attention.__globals__, "on_gpu", lambda: gpu_rules)
     first = samples.prefix(2100, 30)
-    second = Prefix((first.blocks[0], Block.empty(2200)), None)
+    second = Prefix((first.blocks[0], KVBlock.empty(2200)), None)
     tree = Tree([*samples.request([3], [4, 5], first), *samples.request([], [2, 70], second), samples.segment(6)])
-    assert samples.distance(samples.call_on(tree, AttentionShape(2, 1, 16), mx.float32), CPU) < 1e-5
+    assert samples.relative_error(samples.call_on(tree, AttentionShape(2, 1, 16), mx.float32), CPU) < 1e-5
 
 
 @pytest.mark.parametrize(("accelerators", "sizes", "waits"), [(True, [1024], 0), (False, [248] * 4 + [32], 5)])
@@ -116,8 +116,8 @@ def test_an_m5_gets_a_whole_chunk_of_queries_on_a_long_state(accelerators, sizes
     monkeypatch.setitem(OPS.attention.__globals__, "has_neural_accelerators", lambda: accelerators)
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, *_, mask, **__: calls.append((q, mask)) or q)
     monkeypatch.setattr(mx, "eval", evaluations.append)
-    reach, keys = Tree(samples.request([1024], [], samples.prefix(32768))).reach, mx.zeros((33792, 4, 256), mx.float16)
-    OPS.attention(reach, mx.zeros((1024, 16, 256), mx.float16), keys, keys)
+    mask, keys = Tree(samples.request([1024], [], samples.prefix(32768))).mask, mx.zeros((33792, 4, 256), mx.float16)
+    OPS.attention(mask, mx.zeros((1024, 16, 256), mx.float16), keys, keys)
     assert [(q.shape[2], mask) for q, mask in calls] == [(size, "causal") for size in sizes]
     assert len(evaluations) == waits
 
@@ -130,7 +130,7 @@ def test_only_bf16_on_an_m5_reaches_the_built_in_delta_rule_in_16_bits(dtype, ac
     monkeypatch.setattr("kev_kernels.ops.delta_rule.has_neural_accelerators", lambda: accelerators)
     monkeypatch.setattr(mx.fast, "gated_delta_update", lambda *a: seen.append([x.dtype for x in a[:5]]) or built_in(*a))
     call = samples.call_on(Tree(samples.request([3], [])), DeltaShape(16, 16, 128, 128, 4), dtype)
-    assert samples.distance(call, OPS) <= samples.TOLERANCES[dtype]
+    assert samples.relative_error(call, OPS) <= samples.TOLERANCES[dtype]
     assert seen[0] == [dtype if accelerators and dtype == mx.bfloat16 else mx.float32] * 3 + [mx.float32] * 2
 
 
@@ -190,16 +190,16 @@ def test_gated_delta_on_the_built_in_that_a_gpu_uses(monkeypatch):
 def test_attention_follows_any_tree(shape, readouts_only, gpu_rules):
     random = np.random.default_rng(0)
     stored = [random.normal(size=(length, 2, 2, 64)) for length in (7, 4)]  # keys and values
-    blocks = [Block(*(mx.array(x[None, :, part], mx.float32) for part in (0, 1))) for x in stored]
+    blocks = [KVBlock(*(mx.array(x[None, :, part], mx.float32) for part in (0, 1))) for x in stored]
     cached = {Prefix((blocks[0],), None): stored[0], Prefix(tuple(blocks), None): np.concatenate(stored)}
     tree = grow(shape, cached)
     queries, own = random.normal(size=(len(tree.tokens), 6, 64)), random.normal(size=(len(tree.tokens), 2, 2, 64))
     everything = np.concatenate([*(stored[blocks.index(block)] for block in tree.blocks), own])
-    wanted, reach = (tree.readout_rows, tree.readout_reach) if readouts_only else (slice(None), tree.reach)
+    wanted, mask = (tree.readout_rows, tree.readout_mask) if readouts_only else (slice(None), tree.mask)
 
     with patch.dict(OPS.attention.__globals__, on_gpu=lambda: gpu_rules):
         arrays = (mx.array(x, mx.float32) for x in (queries[wanted], everything[:, 0], everything[:, 1]))
-        output = OPS.attention(reach, *arrays)
+        output = OPS.attention(mask, *arrays)
 
     expected = []
     for segment, rows in tree.rows.items():

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kev_kernels.tree import Block, Prefix, Recurrent
+from kev_kernels.tree import DeltaState, KVBlock, Prefix
+from kev_mlx.engine.answers import AnswerCache
 from kev_mlx.engine.cache import IDLE_SECONDS, PrefixCache
 from kev_mlx.engine.job import Job
-from kev_mlx.engine.memory import AnswerMemory
 from kev_mlx.engine.scheduler import Scheduler
 from kev_mlx.protocol.encoder import Branch, Prompt
 from kev_mlx.settings import Settings
@@ -18,7 +18,7 @@ def job(token, length):
 
 
 def scheduler(*jobs):
-    made = Scheduler(PrefixCache(0, 0), AnswerMemory(0), Settings(pass_tokens=100))
+    made = Scheduler(PrefixCache(0, 0), AnswerCache(0), Settings(pass_tokens=100))
     for each in jobs:
         made.add(each)
     return made
@@ -59,8 +59,8 @@ def test_passes_fill_with_whole_jobs_in_order_and_skip_cancelled_ones():
 
 def prefix(tokens, parent=None):
     """One byte a token, and 100 for the recurrent state."""
-    block = Block(SimpleNamespace(nbytes=tokens), SimpleNamespace(nbytes=0))
-    recurrent = Recurrent(SimpleNamespace(nbytes=100), SimpleNamespace(nbytes=0))
+    block = KVBlock(SimpleNamespace(nbytes=tokens), SimpleNamespace(nbytes=0))
+    recurrent = DeltaState(SimpleNamespace(nbytes=100), SimpleNamespace(nbytes=0))
     return Prefix((*(parent.blocks if parent else ()), block), recurrent)
 
 
@@ -106,7 +106,7 @@ def test_a_huge_state_cannot_keep_all_others_out():
 def test_a_job_whose_prefix_is_evicted_while_it_waits_stops_counting_as_short():
     cache, document, ticket = PrefixCache(10**6, 64), job(1, 1000), job(2, 10)
     cache.store(document.key, prefix(1000), 1000)
-    queue = Scheduler(cache, AnswerMemory(0), Settings(pass_tokens=100))
+    queue = Scheduler(cache, AnswerCache(0), Settings(pass_tokens=100))
     queue.add(document)
     queue.add(ticket)
     cache.clear()

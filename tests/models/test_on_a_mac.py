@@ -51,7 +51,7 @@ def calls(monkeypatch):
 
     def record_pass(runner, segments, **options):
         result = run(runner, segments, **options)
-        calls.append(("pass", len(result._tree.tokens), result._tree.reach.cached_keys, options.get("depth")))
+        calls.append(("pass", len(result._tree.tokens), result._tree.mask.cached_keys, options.get("depth")))
         return result
 
     for name in ("set_cache_limit", "clear_cache", "set_wired_limit"):

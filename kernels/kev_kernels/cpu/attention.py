@@ -7,21 +7,21 @@ import numpy as np
 
 from kev_kernels.cpu.arrays import empty, views
 from kev_kernels.cpu.threads import in_parallel
-from kev_kernels.tree import Group, Reach, join_ranges
+from kev_kernels.tree import QueryGroup, TreeMask, join_ranges
 
 MOST_QUERIES = 64  # a block computes scores for all the keys that any of its queries sees
 MOST_SCORES = 2**22
 
 
-def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+def attention(mask: TreeMask, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
     count, heads, width = queries.shape
     kv_heads = keys.shape[1]
     q, k, v, out = views(queries, keys, values, result := empty(*queries.shape))
     q, out = (x.reshape(count, kv_heads, -1, width) for x in (q, out))  # [Q, Hkv, Hq / Hkv, D]
 
-    def attend(task: tuple[Group, slice, int]) -> None:
+    def attend(task: tuple[QueryGroup, slice, int]) -> None:
         group, block, head = task
-        first, last = reach.first[block, None, None], reach.last[block, None, None]
+        first, last = mask.first[block, None, None], mask.last[block, None, None]
         own = range(first.min(), last.max() + 1)
         seen = [slice(rows.start, rows.stop) for rows in join_ranges([*group.context, own])]
         stops = list(accumulate(rows.stop - rows.start for rows in seen))
@@ -41,8 +41,8 @@ def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array)
         out[block, head] = (mixed / scores.sum(-1, keepdims=True)).reshape(len(first), -1, width)
 
     tasks = []
-    for group in reach.groups:
-        most_keys = sum(map(len, group.context)) + reach.last[group.queries[-1]] - reach.first[group.queries[0]] + 1
+    for group in mask.groups:
+        most_keys = sum(map(len, group.context)) + mask.last[group.queries[-1]] - mask.first[group.queries[0]] + 1
         size = max(1, min(MOST_QUERIES, MOST_SCORES * kv_heads // (heads * int(most_keys))))
         for start in group.queries[::size]:
             tasks += [(group, slice(start, min(start + size, group.queries.stop)), head) for head in range(kv_heads)]

@@ -14,7 +14,7 @@ from kev_kernels.cpu.delta_rule import Systems
 from kev_kernels.cpu.threads import LEAST_ELEMENTS, THREADS, in_parallel, slices
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import Indices, Prefix, Recurrent, Segment, Tree, once_per_pass
+from kev_kernels.tree import DeltaState, Indices, Prefix, Segment, Tree, once_per_pass
 
 CHUNK = 32  # tokens, at most
 PADDING = 4  # a chunk is padded to a multiple of this, so that more chunks are of one size
@@ -40,8 +40,8 @@ class ChunkBatch(NamedTuple):
 
 
 def gated_delta(
-    tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
-) -> tuple[mx.array, Recurrent | None]:
+    tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: DeltaState | None
+) -> tuple[mx.array, DeltaState | None]:
     (key_heads, value_heads, key_dim, value_dim, width), channels = DeltaShape.of(weights), len(weights.conv)
     batches, trunks, group = _batches_of(tree, width), set(tree.trunks), value_heads // key_heads
     result, kept = empty(*inputs.z.shape), empty(len(tree.kept), value_heads, value_dim, key_dim)
@@ -87,7 +87,7 @@ def gated_delta(
     if not tree.kept:
         return result.astype(inputs.qkv.dtype), None
     kept_tails = mx.array(_take(qkv, earlier, tree.taps(width)[1]))
-    return result.astype(inputs.qkv.dtype), Recurrent(kept, kept_tails.astype(inputs.qkv.dtype))
+    return result.astype(inputs.qkv.dtype), DeltaState(kept, kept_tails.astype(inputs.qkv.dtype))
 
 
 @once_per_pass

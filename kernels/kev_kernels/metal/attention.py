@@ -7,7 +7,7 @@ import mlx.core as mx
 from kev_kernels.metal.launch import SIMD, launch, table
 from kev_kernels.ops import OPS
 from kev_kernels.shapes import AttentionShape
-from kev_kernels.tree import Reach, once_per_pass
+from kev_kernels.tree import TreeMask, once_per_pass
 
 ROWS = 16  # (query, head) pairs in a block: each key that is read feeds two tiles
 ENOUGH_THREADGROUPS = 512  # several for each core of the largest GPUs
@@ -27,13 +27,13 @@ def supports(shape: AttentionShape) -> bool:
     return shape.head_dim % 32 == 0 and shape.head_dim <= 256
 
 
-def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+def attention(mask: TreeMask, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
     shape = AttentionShape.of(queries, keys)
-    if not supports(shape) or not reach.groups:
-        return OPS.attention(reach, queries, keys, values)
+    if not supports(shape) or not mask.groups:
+        return OPS.attention(mask, queries, keys, values)
     query_heads, kv_heads, head_dim = shape
     dtype, head_rows = queries.dtype, queries.shape[0] * query_heads
-    plan = _plan(reach, query_heads // kv_heads)
+    plan = _plan(mask, query_heads // kv_heads)
     parts = max(1, min(plan.longest_context // KEYS_PER_PART, ENOUGH_THREADGROUPS // (plan.block_count * kv_heads)))
     result = ((head_rows, parts, head_dim + 2), mx.float32) if parts > 1 else (queries.shape, dtype)
     slice_dim = 32 if head_dim % 64 else 64
@@ -70,10 +70,10 @@ def attention(reach: Reach, queries: mx.array, keys: mx.array, values: mx.array)
 
 
 @once_per_pass
-def _plan(reach: Reach, group_size: int) -> AttentionPlan:
+def _plan(mask: TreeMask, group_size: int) -> AttentionPlan:
     blocks: list[tuple[int, int, int, int]] = []
     spans: list[tuple[int, int]] = []
-    for queries, context in reach.groups:
+    for queries, context in mask.groups:
         start, stop, first_span = queries.start * group_size, queries.stop * group_size, len(spans)
         spans += [(keys.start, keys.stop) for keys in context]
         blocks += [(row, min(row + ROWS, stop), first_span, len(spans)) for row in range(start, stop, ROWS)]
@@ -81,8 +81,8 @@ def _plan(reach: Reach, group_size: int) -> AttentionPlan:
     tables = {
         "blocks": table(blocks[::-1]),
         "spans": table(spans),
-        "first": table(reach.first),
-        "last": table(reach.last),
+        "first": table(mask.first),
+        "last": table(mask.last),
     }
-    longest_context = max(sum(map(len, group.context)) for group in reach.groups)
+    longest_context = max(sum(map(len, group.context)) for group in mask.groups)
     return AttentionPlan(tables, len(blocks), longest_context)

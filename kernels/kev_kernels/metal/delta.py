@@ -10,7 +10,7 @@ from kev_kernels.metal.launch import DEVICE_SIZE, SIMD, launch, table
 from kev_kernels.ops import OPS
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import Prefix, Recurrent, Segment, Tree, once_per_pass
+from kev_kernels.tree import DeltaState, Prefix, Segment, Tree, once_per_pass
 
 CHUNK, TERMS = 8, 76  # as in common.metal
 CHUNK_STEP = 2  # a launch's chunks are a multiple of this, so that MLX's buffer pool sees few sizes
@@ -34,7 +34,7 @@ class DeltaPlan(NamedTuple):
     chunks: mx.array  # see delta_prepare.metal
     places: mx.array  # see delta_finish.metal
     scans: list[Scan]  # of the trunks if there are any, then of the branches if there are any
-    branch_parents: slice  # of the trunks' saved matrices
+    branch_parents: slice  # the trunks' saved matrices that branches start from
 
 
 def supports(shape: DeltaShape) -> bool:
@@ -43,8 +43,8 @@ def supports(shape: DeltaShape) -> bool:
 
 
 def gated_delta(
-    tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
-) -> tuple[mx.array, Recurrent | None]:
+    tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: DeltaState | None
+) -> tuple[mx.array, DeltaState | None]:
     shape = DeltaShape.of(weights)
     if not supports(shape):
         return OPS.gated_delta(tree, inputs, weights, past)
@@ -124,7 +124,7 @@ def gated_delta(
     if not kept:
         return out, None
     # The kept trunks come first. A slice would keep the others' matrices alive until the pass ends.
-    return out, Recurrent(matrices[0] if len(matrices[0]) == kept else matrices[0][mx.array(np.arange(kept))], tails)
+    return out, DeltaState(matrices[0] if len(matrices[0]) == kept else matrices[0][mx.array(np.arange(kept))], tails)
 
 
 @once_per_pass

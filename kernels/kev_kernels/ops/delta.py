@@ -10,11 +10,11 @@ from kev_kernels.ops.elementwise import fused, silu_gated, times_sigmoid
 from kev_kernels.ops.waves import lay_out
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import Recurrent, Tree
+from kev_kernels.tree import DeltaState, Tree
 
 
-class Matrices:
-    """DeltaNet matrices by name. They stay in the batches that they came in, since copying each would be a launch."""
+class MatrixStore:
+    """DeltaNet matrices by name. They are kept in their batches, because taking one out costs a launch."""
 
     def __init__(self) -> None:
         self._batches: list[mx.array] = []
@@ -33,8 +33,8 @@ class Matrices:
 
 
 def gated_delta(
-    tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: Recurrent | None
-) -> tuple[mx.array, Recurrent | None]:
+    tree: Tree, inputs: DeltaInputs, weights: DeltaWeights, past: DeltaState | None
+) -> tuple[mx.array, DeltaState | None]:
     shape, dtype = DeltaShape.of(weights), inputs.qkv.dtype
     layout = lay_out(tree, shape.conv_width)
     cached = [] if past is None else [past.tails.reshape(-1, shape.channels)]
@@ -44,7 +44,7 @@ def gated_delta(
     stops = list(accumulate(len(wave.pieces) * wave.length for wave in layout.waves))
     by_wave = zip(*(mx.split(x, stops[:-1]) for x in (*features, *gates)), strict=True)
 
-    matrices, outputs = Matrices(), []
+    matrices, outputs = MatrixStore(), []
     matrices.add([None], mx.zeros((1, shape.value_heads, shape.value_dim, shape.key_dim)))
     if past:
         matrices.add(tree.prefixes, past.matrices)
@@ -60,7 +60,7 @@ def gated_delta(
     output = silu_gated(normed.flatten(1), inputs.z)
     if not tree.kept:
         return output, None
-    return output, Recurrent(matrices.take(tree.kept), history[mx.array(tree.taps(shape.conv_width)[1])])
+    return output, DeltaState(matrices.take(tree.kept), history[mx.array(tree.taps(shape.conv_width)[1])])
 
 
 def _features(inputs: mx.array, conv: mx.array, shape: DeltaShape) -> tuple[mx.array, mx.array, mx.array]:

@@ -43,7 +43,7 @@ class WaveLayout(NamedTuple):
 @once_per_pass
 def lay_out(tree: Tree, width: int) -> WaveLayout:
     """A piece has at least W - 1 slots of padding, whose convolutions reach into the next piece's inputs."""
-    waves = [wave for pieces in _generations(tree, width) for wave in _waves(pieces, width)]
+    waves = [wave for pieces in _levels(tree, width) for wave in _waves(pieces, width)]
     taps = tree.taps(width)[0]
     inputs, slots, start = [], np.empty(len(tree.tokens), np.int32), 0
     for wave in waves:
@@ -58,8 +58,8 @@ def lay_out(tree: Tree, width: int) -> WaveLayout:
     return WaveLayout(waves, *map(mx.array, (flat, np.minimum(flat[width - 1 :], len(slots) - 1), real, slots)))
 
 
-def _generations(tree: Tree, width: int) -> list[list[Piece]]:
-    """Pieces that can run side by side. Nothing waits for a branch, so all of those that end one go last."""
+def _levels(tree: Tree, width: int) -> list[list[Piece]]:
+    """Pieces by depth, so that a level's can run side by side. Nothing continues a branch, so those all go last."""
     longest = len(tree.tokens) if on_gpu() else CPU_WAVE_SLOTS - width + 1
     trunks = set(tree.trunks)
     branch_ends: list[Piece] = []
@@ -71,8 +71,8 @@ def _generations(tree: Tree, width: int) -> list[list[Piece]]:
             part = rows[begin : begin + longest]
             name = segment if part.stop == rows.stop else part
             depths[name] = depths[parent] + 1
-            generation = branch_ends if name is segment and segment not in trunks else by_depth[depths[name]]
-            generation.append(Piece(part, parent, name))
+            level = branch_ends if name is segment and segment not in trunks else by_depth[depths[name]]
+            level.append(Piece(part, parent, name))
             parent = name
     return [*(by_depth[depth] for depth in sorted(by_depth)), branch_ends]
 

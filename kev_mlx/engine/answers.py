@@ -18,7 +18,7 @@ class BranchOutput(NamedTuple):
         return 1 if self.hidden is None else 1 + self.hidden.nbytes // ANSWER_BYTES
 
 
-class AnswerMemory:
+class AnswerCache:
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size = capacity, 0
         self._outputs: OrderedDict[bytes, BranchOutput] = OrderedDict()  # least recently used first
