@@ -85,6 +85,20 @@ def test_a_projection_is_the_layers_own(rows, bias):
         assert_same(found, layer(x))
 
 
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: CPU.project(x, nn.Linear(8, 8))[0],
+        lambda x: CPU.silu_gated(2 * x, x.astype(mx.float16)),
+        lambda x: x + CPU.add_norm(normal(3, 8), normal(3, 8), x[0], 1e-6)[1],
+    ],
+    ids=["of an input", "of an earlier result", "of a weight"],
+)
+def test_a_gradient_is_an_error_and_not_zeros(operation):
+    with pytest.raises(ValueError, match="inside a graph transformation"):
+        mx.grad(lambda x: operation(x).sum())(normal(3, 8))
+
+
 def test_an_error_on_any_thread_reaches_the_caller_and_the_blas_is_left_as_it_was(thread_count):
     together, caller = threading.Barrier(thread_count, timeout=60), threading.current_thread()
 

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kev_kernels.ops import OPS
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.engine.runner import PassResult
 from kev_mlx.errors import BusyError, ModelError
@@ -115,7 +116,7 @@ def test_waiting_requests_share_one_pass():
 
 
 def test_the_device_is_given_each_layer_before_the_next_is_built(monkeypatch):
-    kev, events = golden.load("qwen35-lora"), []
+    kev, events = golden.load("qwen35-lora", route=OPS), []
     build, launch = Layer.__call__, mx.async_eval
     monkeypatch.setattr(Layer, "__call__", lambda *arguments: events.append("build") or build(*arguments))
     monkeypatch.setattr(mx, "async_eval", lambda *arrays: events.append("launch") or launch(*arrays))

@@ -12,6 +12,8 @@ Floats = NDArray[np.float32]
 def views(*arrays: mx.array) -> list[Floats]:
     """In fp32, so they are not copies if they were fp32 already. Evaluating them together saves a wait for each."""
     widened = [array.astype(mx.float32) for array in arrays]
+    # A gradient through numpy would be zeros. `async_eval` refuses a new operation on an array that is under one.
+    mx.async_eval(mx.depends(widened[:1], widened))
     mx.eval(widened)  # numpy would evaluate them too, but could not pass on an error
     return [np.asarray(array) for array in widened]
 
