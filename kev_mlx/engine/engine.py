@@ -269,7 +269,7 @@ def _state_means(parts: list[JobPart], new_sums: Mapping[Segment | Prefix, Sums]
     for part in parts:
         if part.pooled and (node := part.progress.state.node):
             prompt, sums = part.job.prompt, node.sums if isinstance(node, Prefix) else new_sums[node]
-            # The sums leave out the first token.
-            means = np.stack([sums[depth] for depth in prompt.pooling.depths]) / max(1, len(prompt.state) - 1)
+            means = np.stack([sums[depth] for depth in prompt.pooling.depths])
+            means /= max(1, len(prompt.state) - 1)  # the sums leave out the first token
             pooled[part.pooled.key] = BranchOutput(np.empty(0, np.float32), means)
     return pooled

@@ -88,6 +88,7 @@ def test_a_finished_request_is_freed_without_the_garbage_collector():
     gc.disable()
     try:
         prepared = weakref.ref(kev.run([kev.prepare(request(0))])[0].prepared)
+        on_mlx_thread(lambda: None)  # the step that answered ends, and queues the one that drops the job
         assert on_mlx_thread(prepared) is None
     finally:
         gc.enable()
