@@ -44,7 +44,9 @@ def count_here(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[s
     contenders: dict[str, Contender] = {OURS: ours, OURS_ON_OPS: on_ops, MLX_LM: baseline}
     pass_rows: list[int] = []
     for engine in (ours.kev.engine, on_ops.kev.engine):
-        _watch(engine.runner.backbone.layers[0], pass_rows)
+        runner: Any = engine.runner
+        runner.head = lambda rows, options, route: placeholder((sum(options),), mx.float32)  # counted for no engine
+        _watch(runner.backbone.layers[0], pass_rows)
     _watch(baseline.call("backbone.layers.__getitem__", 0), pass_rows)
 
     def counts(workload: str, contender: Contender) -> Counts:
