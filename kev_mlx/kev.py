@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from kev_convert import Manifest
@@ -62,7 +62,7 @@ class Kev:
     def dtype(self) -> str:
         return self.settings.dtype or self.manifest.dtype
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Identifies the weights and every setting that moves an answer, wherever the model is stored."""
         reading = self.settings.model_dump(include={"orders", "date_facts", "truncate_states"})

@@ -5,6 +5,7 @@ import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -20,7 +21,9 @@ from kev_server.health import Health
 from kev_server.models import ServedModel
 from kev_server.observing import TRACE, Trace
 
-INLINE_TOKENS = 512  # questions this short get their response built sooner than another thread could wake
+# A body this small is tokenized, and questions this short get their response, sooner than another thread could wake.
+INLINE_BYTES = 2048
+INLINE_TOKENS = 512
 
 
 class Tokenized(NamedTuple):
@@ -51,7 +54,10 @@ class Answerer:
     async def _answer(self, endpoint: Endpoint, body: bytes, trace: Trace) -> Response:
         threads = self._small if len(body) <= SMALL_BODY_BYTES else self._large
         with trace.stage("tokenize"):
-            model, tokenized = await asyncio.wrap_future(threads.submit(self._select, endpoint, body))
+            select = partial(self._select, endpoint, body)
+            model, tokenized = (
+                select() if len(body) <= INLINE_BYTES else await asyncio.wrap_future(threads.submit(select))
+            )
         trace.model, began = model.name, time.perf_counter()
 
         async with self._pool.use(model) as kev:
