@@ -22,7 +22,7 @@ PROTECTED_SHARE = 0.75  # or such long states fill more of the cache than this
 
 
 @dataclass(eq=False)
-class CacheEntry:
+class PrefixEntry:
     point: ResumePoint
     prefix: Prefix
     state_length: int  # of the whole state that it was cut from
@@ -35,7 +35,7 @@ class PrefixCache:
         self.capacity, self.states = capacity, states
         self.nbytes = 0
         self._clock = clock
-        self._entries: dict[bytes, CacheEntry] = {}  # least recently used first
+        self._entries: dict[bytes, PrefixEntry] = {}  # least recently used first
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -58,7 +58,7 @@ class PrefixCache:
         if (old := self._entries.get(key)) and old.prefix.serves(prefix.depth, prefix.sums):
             return
         now = self._clock()
-        new = CacheEntry(ResumePoint(key, prefix), prefix, state_length, now, hits=shared)
+        new = PrefixEntry(ResumePoint(key, prefix), prefix, state_length, now, hits=shared)
         dropped = [*self._surplus_ancestors(key), old]
         others = [entry for entry in reversed(self._entries.values()) if entry not in dropped]
         longer = (e for e in others if e.state_length > PROTECTED_RATIO * state_length and now - e.used < IDLE_SECONDS)
@@ -71,16 +71,16 @@ class PrefixCache:
     def clear(self) -> None:
         self._entries, self.nbytes = {}, 0
 
-    def _surplus_ancestors(self, key: bytes) -> list[CacheEntry]:
+    def _surplus_ancestors(self, key: bytes) -> list[PrefixEntry]:
         """Earlier snapshots of this state to drop, to keep `SNAPSHOTS_PER_STATE`: the least used, never the latest."""
         ancestors = [entry for other, entry in self._entries.items() if key.startswith(_stable_part(other))]
         candidates = sorted(ancestors, key=lambda entry: entry.point.length)[:-1]
         candidates.sort(key=lambda entry: (entry.hits, entry.used), reverse=True)
         return candidates[SNAPSHOTS_PER_STATE - 2 :]
 
-    def _fit(self, entries: Iterable[CacheEntry], share: float = 1.0) -> tuple[set[CacheEntry], int]:
+    def _fit(self, entries: Iterable[PrefixEntry], share: float = 1.0) -> tuple[set[PrefixEntry], int]:
         """As many of the entries as a share of the cache has room for, in the order given, and their bytes."""
-        kept: set[CacheEntry] = set()
+        kept: set[PrefixEntry] = set()
         blocks: set[KVBlock] = set()
         total = 0
         for entry in entries:
