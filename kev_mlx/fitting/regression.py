@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import inv
+from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
@@ -109,16 +109,24 @@ def _ridge(features: Floats, targets: Doubles, split: Split) -> Iterator[Probe]:
     rows, blocks, hidden = features.shape
     mean, spread = features.mean(0), standard_spread(features) * (blocks * hidden) ** 0.5
     standard = ((features - mean) / spread).reshape(rows, -1)
-    kernel = (standard @ standard.T).astype(np.float64) + 1  # the constant is the intercept's feature
+    kernel = standard @ standard.T + 1  # the constant is the intercept's feature
     shared = [np.flatnonzero(split.groups == group) for group in np.flatnonzero(np.bincount(split.groups) > 1)]
     for penalty in PENALTIES:
-        inverse = inv(kernel + penalty * np.eye(rows), overwrite_a=True, assume_a="pos")
-        dual = inverse @ targets
-        errors = dual / inverse.diagonal()[:, None]  # of each row, were it left out
+        root = _inverse_root(kernel, penalty)
+        dual = root.T @ (root @ targets.astype(np.float32))
+        errors = dual / np.einsum("ij,ij->j", root, root)[:, None]  # of each row, were it left out
         for members in shared:
-            errors[members] = np.linalg.solve(inverse[np.ix_(members, members)], dual[members])
-        weights = (standard.T @ dual.astype(np.float32)).reshape(blocks, hidden, -1) / spread[..., None]
+            errors[members] = np.linalg.solve(root[:, members].T @ root[:, members], dual[members])
+        weights = (standard.T @ dual).reshape(blocks, hidden, -1) / spread[..., None]
         yield Probe(weights, dual.sum(0) - np.tensordot(mean, weights), targets - errors)
+
+
+def _inverse_root(kernel: Floats, penalty: float) -> Floats:
+    """R such that R^T R is the inverse of the penalized kernel. Most of a large fit's time is here."""
+    penalized = kernel.copy().T  # symmetric, and now in LAPACK's order
+    penalized[np.diag_indices_from(penalized)] += penalty
+    root: Floats = lapack.strtri(cholesky(penalized, lower=True, overwrite_a=True), lower=True, overwrite_c=True)[0]
+    return root
 
 
 def _blend(logits: Doubles, probe: Doubles, labels: Integers) -> _Blend:
