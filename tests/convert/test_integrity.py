@@ -167,8 +167,8 @@ def test_touching_linking_renaming_or_deleting_a_model_in_use_changes_nothing(li
 
 
 def test_a_model_replaced_while_it_loads_is_refused(live_and_new, monkeypatch):
-    (live, new), weights = live_and_new, Converted.weights
-    monkeypatch.setattr(Converted, "weights", lambda self: (copy_over(new.folder, live.folder), weights(self))[1])
+    (live, new), head = live_and_new, Converted.head  # the last thing asked for before the weights are read
+    monkeypatch.setattr(Converted, "head", lambda self: (copy_over(new.folder, live.folder), head(self))[1])
     with pytest.raises(ModelChangedError):
         kev_mlx.load(live.folder)
 

@@ -1,4 +1,4 @@
-"""Requests, rows and a stand-in server for the tests of this folder."""
+"""Requests, rows and a mock server for the tests of this folder."""
 
 import json
 import threading

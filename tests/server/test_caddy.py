@@ -47,7 +47,7 @@ def healthy(url):
 
 def test_no_request_is_lost_when_one_of_three_replicas_is_killed(start, smallest, tmp_path):
     program("caddy")
-    env = {"KEV_API_KEY": KEY}
+    env = {"KEV_API_KEY": KEY, "KEV_REMEMBERED_ANSWERS": "0"}  # or a request would need no pass to be held in
     victim = start(*smallest, env=env | {"RIG": str(tmp_path)}, command=RIGGED)
     replicas = [victim, start(*smallest, env=env), start(*smallest, env=env)]
     with caddy_before([replica.ready() for replica in replicas], tmp_path) as (url, replays):

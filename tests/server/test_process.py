@@ -26,7 +26,7 @@ def failure_of(server):
 
 @pytest.fixture
 def hub():
-    """A stand-in for the Hub that nothing may connect to."""
+    """A mock Hub that nothing may connect to."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener.getsockname()[1]
         listener.setblocking(False)
