@@ -10,11 +10,11 @@ import mlx.core as mx
 from kev_bench.child import Child
 from kev_bench.model import BenchModel
 from kev_bench.on_mlx_lm import OnMlxLm
-from kev_bench.two_pass import Floats
 from kev_convert import geometry_config
 from kev_kernels.choice import choose_route
 from kev_kernels.device import on_gpu
 from kev_kernels.route import Route
+from kev_kernels.tree import Floats
 from kev_mlx.engine import Outcome, on_mlx_thread
 from kev_mlx.kev import Kev
 from kev_mlx.loading import start_engine

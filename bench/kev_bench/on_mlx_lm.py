@@ -13,11 +13,12 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from kev_bench.model import BenchModel
-from kev_bench.two_pass import Floats, Tokens, TwoPass
+from kev_bench.two_pass import Tokens, TwoPass
 from kev_convert import geometry_config
 from kev_convert.formats.precision import to_mlx
 from kev_convert.geometry import EMBEDDING
 from kev_kernels.device import on_gpu
+from kev_kernels.tree import Floats
 
 
 class OnMlxLm(TwoPass):

@@ -11,7 +11,8 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 import transformers
 from transformers.initialization import no_init_weights
 
-from kev_bench.two_pass import Floats, Tokens, TwoPass
+from kev_bench.two_pass import Tokens, TwoPass
+from kev_kernels.tree import Floats
 
 
 class OnTorch(TwoPass):

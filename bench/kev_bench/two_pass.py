@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kev_kernels.tree import Floats
+
 Tokens = NDArray[np.int32]
-Floats = NDArray[np.float32]
 Question = tuple[Tokens, list[int]]  # its tokens, and the offsets of those that the head reads
 
 STATE_CHUNK = 1024

@@ -4,9 +4,8 @@ import math
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from kev_kernels.tree import Floats
 
 
 def views(*arrays: mx.array) -> list[Floats]:

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from kev_kernels.cpu.arrays import Floats, empty, rms_norm, times_sigmoid, views
+from kev_kernels.cpu.arrays import empty, rms_norm, times_sigmoid, views
 from kev_kernels.cpu.delta_rule import Systems
 from kev_kernels.cpu.threads import LEAST_ELEMENTS, THREADS, in_parallel, slices
 from kev_kernels.route import DeltaInputs, DeltaWeights
 from kev_kernels.shapes import DeltaShape
-from kev_kernels.tree import DeltaState, Indices, Prefix, Segment, Tree, once_per_pass
+from kev_kernels.tree import DeltaState, Floats, Indices, Prefix, Segment, Tree, once_per_pass
 
 CHUNK = 32  # tokens, at most
 PADDING = 4  # a chunk is padded to a multiple of this, so that more chunks are of one size

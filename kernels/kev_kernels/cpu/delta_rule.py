@@ -10,7 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kev_kernels.cpu.arrays import Floats, inverse_norm
+from kev_kernels.cpu.arrays import inverse_norm
+from kev_kernels.tree import Floats
 
 QUERIES, KEYS = np.s_[..., 0::2, :], np.s_[..., 1::2, :]
 LOWEST_LOG_DECAY = -30  # a stronger decay counts as complete, because subnormal numbers are slow
