@@ -46,3 +46,9 @@ def page(request):
     """A browser's one page."""
     with import_module("tests.support.browser").open_browser(request.param) as page:
         yield page
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_weights():
+    """Loads of one model share its weights, so one that another file's tests still hold would hide their cost."""
+    import_module("kev_mlx.loading")._weights_in_use.clear()
