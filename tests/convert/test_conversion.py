@@ -9,9 +9,10 @@ import pytest
 
 import kev_convert
 import kev_mlx
-from kev_convert import RELEASES, CheckpointError, Precision, RandomModel, geometry_config, read_geometry
+from kev_convert import RELEASES, CheckpointError, Precision, RandomModel, geometry_config
 from kev_convert.converted import mlx_lm_prefix
 from kev_convert.embedding import EmbeddingFile
+from kev_convert.formats.config import read_geometry
 from kev_convert.formats.precision import quantize
 from kev_convert.formats.tokenizer import read_tokenizer
 from kev_kernels.tree import Segment, Tree

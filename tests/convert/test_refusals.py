@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import kev_convert
-from kev_convert import CheckpointError, read_geometry
+from kev_convert import CheckpointError
+from kev_convert.formats.config import read_geometry
 from kev_convert.store.cache import cached_entries
 from kev_convert.store.origin import HubId, locate
 from kev_convert.store.releases import DEMO_FOLDER, RELEASES

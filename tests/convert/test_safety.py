@@ -10,6 +10,7 @@ import pytest
 import kev_convert
 from kev_convert import RELEASES, CheckpointError, Converted, Precision
 from kev_convert.files import new_folder
+from kev_convert.resolving import find_converted
 from kev_convert.store import budget
 from kev_convert.store.cache import cached_entries
 from tests.convert.support import edit_tensors, run, same_tensors, start
@@ -41,12 +42,12 @@ def drafts(folder):
 
 
 def test_a_second_start_converts_nothing(lora, capsys):
-    assert kev_convert.find_converted(str(lora.folder), base=lora.base, dtype="float32") is None
+    assert find_converted(str(lora.folder), base=lora.base, dtype="float32") is None
     first = lora.resolve()
     assert "Converting" in capsys.readouterr().err
     (lora.folder / "report.json").write_text("{}")
     shutil.rmtree(lora.base)
-    assert lora.resolve() == first == kev_convert.find_converted(str(lora.folder), base=lora.base, dtype="float32")
+    assert lora.resolve() == first == find_converted(str(lora.folder), base=lora.base, dtype="float32")
     assert capsys.readouterr().err == ""
 
 

@@ -1,0 +1,32 @@
+from .batch.run import BatchResult as BatchResult
+from .batch.run import answer_file as answer_file
+from .calibration.choosing import Calibration as Calibration
+from .calibration.run import calibrate as calibrate
+from .errors import CheckpointError as CheckpointError
+from .errors import KevError as KevError
+from .errors import ModelError as ModelError
+from .errors import RequestError as RequestError
+from .evaluation.compare import compare as compare
+from .evaluation.comparison import Comparison as Comparison
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.summary import Evaluation as Evaluation
+from .fitting.run import fit as fit
+from .fitting.summary import FitSummary as FitSummary
+from .kev import Kev as Kev
+from .loading import load as load
+from .protocol.request import Choice as Choice
+from .protocol.request import Noul as Noul
+from .protocol.request import Request as Request
+from .protocol.request import Score as Score
+from .protocol.response import ChoiceAnswer as ChoiceAnswer
+from .protocol.response import NoulAnswer as NoulAnswer
+from .protocol.response import PermuteResponse as PermuteResponse
+from .protocol.response import Response as Response
+from .protocol.response import ScoreAnswer as ScoreAnswer
+from .reports.errors import ErrorSheet as ErrorSheet
+from .reports.html import HtmlReport as HtmlReport
+from .settings import Settings as Settings
+from .training.report import TrainingReport as TrainingReport
+from .training.run import train as train
+
+__version__: str
