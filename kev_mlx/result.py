@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kev_kernels.tree import Floats
+from kev_mlx.arrays import Doubles, softmax
 from kev_mlx.engine.job import Outcome
 from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder, Prompt
@@ -26,8 +26,6 @@ from kev_mlx.protocol.response import (
     answer,
     choice_answer,
 )
-
-Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -142,9 +140,3 @@ class Result:
 
 def _upstream_fields(answer: Answer) -> dict[str, object]:
     return {name: value for name, value in vars(answer).items() if name != "x_stage"}
-
-
-def softmax(logits: Doubles) -> Doubles:
-    weights: Doubles = np.exp(logits - logits.max(-1, keepdims=True))
-    weights /= weights.sum(-1, keepdims=True)
-    return weights

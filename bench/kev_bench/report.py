@@ -7,7 +7,7 @@ from kev_bench.contenders import LLAMA_CPP, OURS
 from kev_bench.plan import PREDECESSORS
 from kev_bench.results import Counts, EngineResult, Generation, ModelResult, Results, Scaling, ScalingPoint, Times
 from kev_bench.workloads import CORE_WORKLOADS
-from kev_mlx.records.files import printable
+from kev_mlx.text import printable
 
 # Upstream's PyTorch path on an M5, Qwen3.5 then Qwen3, in milliseconds. From Kev's README of September 2026.
 PUBLISHED = {"0.8b": (329, 123), "4b": (779, 174), "9b": (2000, 300)}

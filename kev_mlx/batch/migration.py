@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 from kev_mlx.batch.formats import SheetLayout, kept_fields
 from kev_mlx.batch.journal import Journal
 from kev_mlx.errors import KevError
-from kev_mlx.records.files import printable
 from kev_mlx.records.labels import is_blank
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import Table
 from kev_mlx.records.writing import safe_cell
+from kev_mlx.text import printable
 
 
 def read_whole_rows(table: Table, out: Path) -> None:

@@ -21,10 +21,11 @@ from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.request import Request
 from kev_mlx.records import Data
-from kev_mlx.records.files import at_line, excerpt
+from kev_mlx.records.files import at_line
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, Table
 from kev_mlx.records.writing import SHEET_FORMATS, CsvEncoder, encode_workbook, require_workbook_fits
+from kev_mlx.text import listed
 
 MOST_WAITING_ROWS = 4096
 PIECE_BYTES = 2048  # less than any workbook, so that an edited one is never taken for a torn one
@@ -94,7 +95,7 @@ def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | N
     if found and not found.keys() & run.by_question.keys():
         raise KevError(f"{path} measured none of these questions. Run `kev-mlx eval` with them.")
     if without := [name for name, threshold in found.items() if threshold is None]:
-        say(f"{path} has no threshold for {excerpt(', '.join(without), 200)}, so all those answers go to review.")
+        say(f"{path} has no threshold for {listed(without)}, so all those answers go to review.")
     return found
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from scipy.optimize import minimize
 
 from kev_kernels.tree import Floats
+from kev_mlx.arrays import Doubles
 from kev_mlx.calibration.temperature import GRID, LogLoss
 from kev_mlx.evaluation.scored import ScoredQuestion, group_numbers
 from kev_mlx.models.local_calibration import LocalCalibration, directions, logistic
-from kev_mlx.result import Doubles
 
 MOST_NEIGHBOURS = 2048  # bounds the size of the head, and the work for each answer
 SLOPE_PENALTY = 0.005  # keeps the curve from becoming a step

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kev_mlx.arrays import Doubles, Integers, softmax
 from kev_mlx.evaluation.scored import ScoredQuestion
-from kev_mlx.result import Doubles, softmax
 
 GRID = 2 ** (-2 + np.arange(121) / 30)  # upstream's
 
@@ -30,7 +29,7 @@ class LogLoss:
         return -np.log(np.maximum(right, np.finfo(float).tiny))
 
 
-def fit_temperatures(questions: Sequence[ScoredQuestion], fold_of: NDArray[np.intp]) -> tuple[float, list[float]]:
+def fit_temperatures(questions: Sequence[ScoredQuestion], fold_of: Integers) -> tuple[float, list[float]]:
     """The best for all the questions and, if there are several folds, the best without each fold."""
     loss = LogLoss(questions)
     losses = np.array([np.bincount(fold_of, loss(temperature)) for temperature in GRID])  # [temperatures, folds]

@@ -54,7 +54,7 @@ def ask(
     with _errors_apart_from_no() if exit_status else nullcontext():
         from kev_mlx.clients.client import top_options
         from kev_mlx.clients.opening import open_client
-        from kev_mlx.records.files import printable
+        from kev_mlx.text import printable
 
         request = _request(source, state, encoding, _questions(questions, noul or [], choice or [], score or []))
         if value and as_json:

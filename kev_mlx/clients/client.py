@@ -2,20 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
+from kev_mlx.arrays import Doubles
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.seen import SeenRows
 
-if TYPE_CHECKING:
-    from kev_mlx.result import Doubles
-
 
 class Reply(NamedTuple):
     response: dict[str, Any]  # as on the wire
-    logits: "dict[str, Doubles] | None" = None  # [orders, options] at temperature 1; a server gives none
+    logits: dict[str, Doubles] | None = None  # [orders, options] at temperature 1; a server gives none
 
 
 class Client(ABC):

@@ -13,8 +13,8 @@ from kev_mlx.clients.connection import REFUSED, ROUTE, Connection
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import render, render_questions
 from kev_mlx.protocol.request import Request
-from kev_mlx.records.files import excerpt
 from kev_mlx.records.record import digest
+from kev_mlx.text import excerpt
 
 DEFAULT_MODEL = "jev-latest"  # the SDKs' default, which every server must accept
 READ_AHEAD = 4  # requests for each connection, so that one slow reply does not idle the others

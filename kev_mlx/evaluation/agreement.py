@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kev_mlx.arrays import Doubles
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.threshold import CoverageCurve, share_interval
 from kev_mlx.protocol.response import DECIMALS
-from kev_mlx.result import Doubles
 
 LARGEST = 10
 

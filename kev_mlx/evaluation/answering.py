@@ -6,9 +6,9 @@ from typing import Any
 
 from kev_mlx.clients.client import Client, Reply, is_probability, probabilities_in
 from kev_mlx.evaluation.scored import ScoredQuestion, score_logits, score_probabilities
-from kev_mlx.records.files import excerpt
 from kev_mlx.records.loops import map_records, with_results
 from kev_mlx.records.record import Record
+from kev_mlx.text import excerpt
 
 
 def answer_records(

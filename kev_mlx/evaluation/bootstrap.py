@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kev_mlx.arrays import Doubles
 from kev_mlx.evaluation.metrics import Statistic, Values, number, over_tasks, overall
 from kev_mlx.evaluation.pairing import paired
 from kev_mlx.evaluation.scored import ScoredQuestion, clusters_by_source
-from kev_mlx.result import Doubles
 
 RESAMPLES = 1000
 WEIGHTS_AT_ONCE = 2**20

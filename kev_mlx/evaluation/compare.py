@@ -18,9 +18,9 @@ from kev_mlx.evaluation.summary import Evaluation
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import Dataset, read_labelled, read_records
-from kev_mlx.records.files import excerpt
 from kev_mlx.records.loops import map_records
 from kev_mlx.records.seen import parse_digests
+from kev_mlx.text import listed
 
 if TYPE_CHECKING:
     from kev_mlx.kev import Kev
@@ -116,7 +116,7 @@ def _recorded_side(answers: str | Path, dataset: Dataset) -> AnsweredSide:
     by_record = map_records(dataset.name, dataset, lambda record: score_reply(record, Reply(record.response)))
     scored = [one for questions in by_record for one in questions]
     models = sorted({str(record.response["model"]) for record in dataset if record.response.get("model")})
-    return AnsweredSide(f"{name} ({excerpt(', '.join(models), 200)})" if models else name, scored)
+    return AnsweredSide(f"{name} ({listed(models)})" if models else name, scored)
 
 
 def _as_guesses(dataset: Dataset) -> list[ScoredQuestion]:

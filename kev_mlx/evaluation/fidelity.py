@@ -14,6 +14,7 @@ import numpy as np
 from kev_convert import Check, Checkpoint, Converted, Weights
 from kev_convert.geometry import EMBEDDING
 from kev_kernels.tree import Indices, Tree
+from kev_mlx.arrays import Doubles, softmax
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.errors import KevError
 from kev_mlx.models import Backbone, PointerHead
@@ -23,7 +24,6 @@ from kev_mlx.models.prompts import option_counts, prompt_tree
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
-from kev_mlx.result import Doubles, softmax
 
 
 def shipped_requests() -> list[dict[str, Any]]:

@@ -11,12 +11,11 @@ from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kev_mlx.arrays import Doubles, Integers
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import FLOOR, ScoredQuestion, indices_by
 from kev_mlx.records.record import Record
-from kev_mlx.result import Doubles
 
 Item = TypeVar("Item", ScoredQuestion, Record)
 Values = dict[str, Doubles]  # each [resamples]
@@ -145,11 +144,11 @@ def confidence_and_correct(scored: Sequence[ScoredQuestion]) -> tuple[Doubles, D
     return np.array([one.confidence for one in scored]), np.array([one.correct for one in scored], float)
 
 
-def confidence_bins(confidence: Doubles) -> NDArray[np.intp]:
+def confidence_bins(confidence: Doubles) -> Integers:
     return np.digitize(confidence, np.linspace(0, 1, BINS + 1)[1:-1])
 
 
-def cuts(descending: Doubles) -> NDArray[np.intp]:
+def cuts(descending: Doubles) -> Integers:
     """The last index of each run of equal values: a threshold cannot part them."""
     return np.flatnonzero(np.diff(descending, append=-np.inf))
 

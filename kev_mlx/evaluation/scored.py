@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from kev_mlx.arrays import Doubles, Integers, softmax
 from kev_mlx.records.record import Record, is_headline
-from kev_mlx.result import Doubles, softmax
 
 FLOOR = 1e-9  # for rounded probabilities, which can be 0
 FOLDS = 5
@@ -125,12 +125,12 @@ def clusters_by_source(scored: Sequence[ScoredQuestion]) -> list[list[list[int]]
     return [list(sources[source].values()) for source in sorted(sources)]
 
 
-def group_numbers(scored: Sequence[ScoredQuestion]) -> NDArray[np.intp]:
+def group_numbers(scored: Sequence[ScoredQuestion]) -> Integers:
     """Each question's group, numbered from 0."""
     return np.unique([repr((one.source, one.group)) for one in scored], return_inverse=True)[1]
 
 
-def folds(scored: Sequence[ScoredQuestion]) -> NDArray[np.intp]:
+def folds(scored: Sequence[ScoredQuestion]) -> Integers:
     """Each question's fold. Whole groups are shuffled within each source and dealt in turn."""
     random, fold_of = np.random.default_rng(0), np.empty(len(scored), np.intp)
     shuffled = (groups[index] for groups in clusters_by_source(scored) for index in random.permutation(len(groups)))

@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
+from kev_mlx.arrays import Doubles
 from kev_mlx.evaluation.metrics import cuts
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.protocol.response import DECIMALS, round_probabilities
 from kev_mlx.records.record import own_id
-from kev_mlx.result import Doubles
 
 STARTING_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # of answers automated, surest first
 CERTAINTY = 1 - 0.05 / len(STARTING_SHARES)  # of each test

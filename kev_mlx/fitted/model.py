@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from kev_mlx.arrays import Doubles
 from kev_mlx.engine import Engine, Outcome
 from kev_mlx.engine.futures import then
 from kev_mlx.fitted.folder import Fit, FittedQuestion, wording
@@ -19,7 +20,7 @@ from kev_mlx.protocol.encoder import Branch, Pooling, Prompt
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request
 from kev_mlx.protocol.response import Stage
-from kev_mlx.result import Doubles, PreparedRequest, Result
+from kev_mlx.result import PreparedRequest, Result
 
 
 class _KnownQuestion(NamedTuple):

@@ -6,12 +6,9 @@ Shapes: H is the hidden size and K a question's options. Leading axes are rows, 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kev_kernels.tree import Floats
-from kev_mlx.result import Doubles, softmax
-
-Mask = NDArray[np.bool_]
+from kev_mlx.arrays import Doubles, Mask, softmax
 
 POOLED_FRACTIONS = (1 / 8, 1 / 4, 1 / 2, 4 / 5)
 FAMILIARITY_BLOCK = 1  # the first pooled depth after the embeddings; deeper ones tell topics apart less well

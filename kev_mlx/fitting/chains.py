@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kev_kernels.tree import Floats
-from kev_mlx.fitted.readouts import Chain, Mask, ModelStage, confidence, model_features
+from kev_mlx.arrays import Doubles, Integers, Mask
+from kev_mlx.fitted.readouts import Chain, ModelStage, confidence, model_features
 from kev_mlx.fitting.correction import fit_correction
-from kev_mlx.fitting.regression import Integers, Split
+from kev_mlx.fitting.regression import Split
 from kev_mlx.fitting.tolerance import RISK, lowest_safe_threshold
-from kev_mlx.result import Doubles
 
 UNLABELLED = -1
 

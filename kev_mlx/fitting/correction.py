@@ -6,9 +6,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from kev_kernels.tree import Floats
+from kev_mlx.arrays import Doubles, Integers
 from kev_mlx.fitted.readouts import Readout
-from kev_mlx.fitting.regression import Integers, Split, calibrated, fit_probes, fit_scale
-from kev_mlx.result import Doubles
+from kev_mlx.fitting.regression import Split, calibrated, fit_probes, fit_scale
 
 FEWEST_ROWS = 20
 FEWEST_FOR_HIDDEN_STATES = 40  # with fewer, they win by luck as often as by merit

@@ -3,7 +3,8 @@
 import numpy as np
 
 from kev_kernels.tree import Floats
-from kev_mlx.fitted.readouts import FAMILIARITY_BLOCK, Familiarity, Mask
+from kev_mlx.arrays import Mask
+from kev_mlx.fitted.readouts import FAMILIARITY_BLOCK, Familiarity
 from kev_mlx.fitting.regression import Split, standard_spread
 
 MOST_DIRECTIONS = 128

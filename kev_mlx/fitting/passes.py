@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kev_mlx.arrays import Doubles
 from kev_mlx.clients.client import probabilities_in
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.fitted.readouts import pooled_depths
@@ -17,7 +18,7 @@ from kev_mlx.kev import Kev
 from kev_mlx.protocol.encoder import Pooling
 from kev_mlx.records.loops import map_records, with_results
 from kev_mlx.records.record import Record
-from kev_mlx.result import Doubles, PreparedRequest
+from kev_mlx.result import PreparedRequest
 
 TIMED_ROWS = 64  # at most; and a tenth of all, so that timing adds little to a fit
 FEWEST_TIMED_ROWS = 4

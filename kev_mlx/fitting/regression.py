@@ -10,16 +10,13 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from kev_kernels.tree import Floats
-from kev_mlx.fitted.readouts import Mask, Readout
-from kev_mlx.result import Doubles
-
-Integers = NDArray[np.intp]
+from kev_mlx.arrays import Doubles, Integers, Mask
+from kev_mlx.fitted.readouts import Readout
 
 PENALTIES = (0.03, 0.1, 0.3, 1.0)  # for features of unit length
 # Standard deviations of the Gaussian priors, which keep a few labels from making a read-out sure.

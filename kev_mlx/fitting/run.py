@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from kev_convert.files import ResultFile, ResultKind
 from kev_convert.store.origin import locate, refuse_fitted
 from kev_convert.store.releases import DEMO
+from kev_mlx.arrays import Doubles, softmax
 from kev_mlx.clients import LoadOptions
 from kev_mlx.clients.local import LocalModel
 from kev_mlx.clients.opening import open_client
@@ -31,7 +32,6 @@ from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import read_records
 from kev_mlx.records.seen import digests_of, join_digests, learned_by, matching, without_seen
-from kev_mlx.result import Doubles, softmax
 
 SAVED_SUMMARY = ResultKind.json("a fit's figures", "shortcut_depth", "questions")
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import log_softmax
 
-from kev_mlx.fitted.readouts import Familiarity, Mask, Shortcut, confidence
+from kev_mlx.arrays import Doubles, Mask
+from kev_mlx.fitted.readouts import Familiarity, Shortcut, confidence
 from kev_mlx.fitting.chains import ChosenChain, Examples, work_by_stage
 from kev_mlx.fitting.correction import FEWEST_ROWS
 from kev_mlx.fitting.familiarity import fit_familiarity
 from kev_mlx.fitting.regression import Candidate, calibrated, fit_probes
 from kev_mlx.fitting.tolerance import RISK, fewest_rows
 from kev_mlx.protocol.response import DECIMALS
-from kev_mlx.result import Doubles
 
 LOG_FLOOR = np.log(10.0**-DECIMALS)  # the least probability that a logged response shows
 MOST_WORK = 0.9  # of the full path's; a shortcut that saves less is not worth its errors

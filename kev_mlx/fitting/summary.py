@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from kev_mlx.arrays import Doubles, Mask, softmax
 from kev_mlx.evaluation.bootstrap import Difference, Estimate, differences, estimate
 from kev_mlx.evaluation.metrics import overall
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.threshold import share_interval
-from kev_mlx.fitted.readouts import Mask
 from kev_mlx.fitting.chains import ChosenChain, Examples
-from kev_mlx.result import Doubles, softmax
 
 METRICS = ("acc", "exp_neg_macro_nll")
 Method = Literal["unchanged", "temperature", "correction"]

@@ -5,9 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
+from kev_mlx.arrays import Doubles, Integers
 from kev_mlx.evaluation.metrics import cuts
-from kev_mlx.fitting.regression import Integers
-from kev_mlx.result import Doubles
 
 RISK = 0.05  # that the true harm is over the tolerance
 # A rare answer could vanish within the tolerance, so none may lose more rows than the larger of these allows.

@@ -9,10 +9,11 @@ from typing import Any, Unpack
 from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.records import Data, ReadOptions
-from kev_mlx.records.files import excerpt, plural, refuse_lines
+from kev_mlx.records.files import refuse_lines
 from kev_mlx.records.labels import UnknownLabelError
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, EmptyRowError, LabelUse, Table
+from kev_mlx.text import listed, plural
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ def read_labelled(data: Data, **options: Unpack[ReadOptions]) -> Dataset:
     if not (records := [_labelled_part(record) for record in dataset if record.labels]):
         raise KevError(f"No row of {dataset.name} has a label.")
     if dataset.unlabelled and any(len(record.labels) < len(record.questions) for record in dataset):
-        counts = ", ".join(f"{name} on {plural(count, 'row')}" for name, count in dataset.unlabelled.items())
-        say(f"Not labelled, and so left out: {excerpt(counts, 300)} of {len(dataset):,}.")
+        counts = listed(f"{name} on {plural(count, 'row')}" for name, count in dataset.unlabelled.items())
+        say(f"Not labelled, and so left out: {counts} of {len(dataset):,}.")
     return replace(dataset, records=records)
 
 
@@ -57,8 +58,8 @@ def _read(data: Data, use: LabelUse, options: ReadOptions) -> Dataset:
     table.check()
     if use == "required" and table.columns and table.questions and not table.label_columns:
         raise KevError(
-            f"{table.name} has no column named like a question ({excerpt(', '.join(table.questions), 200)}), only: "
-            f"{excerpt(', '.join(table.columns), 300)}. Name the labels' column with --label QUESTION=COLUMN."
+            f"{table.name} has no column named like a question ({listed(table.questions)}), only: "
+            f"{listed(table.columns)}. Name the labels' column with --label QUESTION=COLUMN."
         )
     rows = list(table.records(use))
     records = [row for row in rows if isinstance(row, Record)]

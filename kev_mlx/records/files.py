@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -13,6 +12,7 @@ from tempfile import NamedTemporaryFile
 from typing import IO, Any, NoReturn
 
 from kev_mlx.errors import KevError
+from kev_mlx.text import excerpt, printable
 
 SHOWN_ERRORS = 10
 STDIN = "-"
@@ -112,21 +112,3 @@ def refuse_lines(name: object, errors: Sequence[tuple[int, KevError]], advice: s
 
 def at_line(name: object, line: int, error: object) -> str:
     return printable(f"{name}, line {line}: {error}")
-
-
-def printable(text: str) -> str:
-    """On one line, with no escape sequence for a terminal and no lone surrogate."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def normalized(name: str) -> str:
-    """A name without the differences that people do not mean: case, outer spaces, the forms of accents and digits."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
-
-
-def excerpt(text: str, length: int) -> str:
-    return printable(text if len(text) <= length else text[: length - 1] + "…")
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

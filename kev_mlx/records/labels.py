@@ -8,7 +8,7 @@ from typing import Any
 
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import RenderedQuestion
-from kev_mlx.records.files import excerpt, normalized
+from kev_mlx.text import excerpt, listed, normalized
 
 NOUL_WORDS = {"no": "false", "n": "false", "0": "false", "yes": "true", "y": "true", "1": "true"}
 NUMBER = re.compile(r"\d{1,9}(?:\.\d+|,0{1,2})?(?:e[+-]?\d{1,2})?")  # pandas writes 1 as 1.0 in a column with blanks
@@ -37,14 +37,14 @@ def option_index(where: str, question: RenderedQuestion, value: Any, *, in_colum
     if question.type == "choice" and text in question.keys:
         return question.keys.index(text)
     names, word = question.keys, _spelling(text)
-    expected = "one of the options: " + excerpt(", ".join(names), 200)
+    expected = f"one of the options: {listed(names)}"
     if question.type == "noul":
         word, expected = NOUL_WORDS.get(word, word), "true or false"
     elif question.type == "score":
         expected = f"a level's text, or its index from 0 to {len(names) - 1}"
         if in_column and any(NUMBER.fullmatch(level) for level in question.options):
             # A column of ratings from 1 to 5 holds the levels' texts, although they look like indices.
-            names, expected = question.options, "one of the levels: " + excerpt(", ".join(question.options), 200)
+            names, expected = question.options, f"one of the levels: {listed(question.options)}"
     matches = {index for index, name in enumerate(names) if _spelling(name) == word}
     if question.type == "score" and isinstance(value, str):
         matches |= {index for index, level in enumerate(question.options) if _spelling(level) == word}

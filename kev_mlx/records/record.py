@@ -9,8 +9,8 @@ from typing import Any
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import RenderedQuestion, render
 from kev_mlx.protocol.request import Request
-from kev_mlx.records.files import printable
 from kev_mlx.records.labels import Label, is_blank, option_index, soft_target
+from kev_mlx.text import printable
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 from kev_convert.console import say
 from kev_mlx.errors import KevError
 from kev_mlx.records.dataset import Dataset
-from kev_mlx.records.files import plural
 from kev_mlx.records.record import Record
+from kev_mlx.text import plural
 
 DIGEST_LENGTH = 12  # hex digits; among 100,000 seen rows, a new row matches by chance once in 3 billion
 MOST_REQUESTS_A_STATE = 10  # with more, it is shared background, such as a manual, and the questions make the row

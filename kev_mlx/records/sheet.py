@@ -11,8 +11,9 @@ from statistics import mode
 from typing import Any, NamedTuple
 
 from kev_mlx.errors import KevError
-from kev_mlx.records.files import InputFile, excerpt, normalized
+from kev_mlx.records.files import InputFile
 from kev_mlx.records.rows import Row, cell_value
+from kev_mlx.text import listed, normalized
 
 DELIMITERS = ",;\t|"
 SAMPLE_LINES = 200
@@ -96,8 +97,9 @@ def open_workbook(source: InputFile, tab: str | None, names: KnownColumns) -> Sh
     if len(filled) > 1:  # notes and summaries do not have the columns
         filled = [sheet for sheet in filled if any(map(names.count, _cells(sheet, MOST_TITLE_ROWS)))] or filled
     if len(filled) > 1 or not chosen:
-        listed = excerpt(", ".join(about.name for about in tabs), 300)
-        raise KevError(f"{source.name} has these sheets: {listed}. Name one with --sheet.")
+        raise KevError(
+            f"{source.name} has these sheets: {listed(about.name for about in tabs)}. Name one with --sheet."
+        )
     if not filled:
         raise KevError(f"{source.name} is empty.")
     rows = _cells(filled[0])

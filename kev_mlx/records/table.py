@@ -9,11 +9,12 @@ from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
 from kev_mlx.records import Data, ReadOptions
-from kev_mlx.records.files import InputFile, excerpt, normalized, read_object
+from kev_mlx.records.files import InputFile, read_object
 from kev_mlx.records.labels import Label, is_blank, option_index
 from kev_mlx.records.record import Record, new_record, read_id, request_labels
 from kev_mlx.records.rows import ObjectRows, cell_value
 from kev_mlx.records.sheet import KnownColumns, Sheet, open_csv, open_workbook
+from kev_mlx.text import listed, normalized
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods, then .xls
@@ -53,7 +54,7 @@ class Table:
         if not self.questions and (self.sheet or given):
             raise KevError(f"Rows with columns need --questions FILE: what to ask about each row of {self.name}.")
         if stray := labels.keys() - self.questions.keys():
-            raise KevError(f"--label names the question {min(stray)!r}, but there is only: {_listed(self.questions)}")
+            raise KevError(f"--label names the question {min(stray)!r}, but there is only: {listed(self.questions)}")
 
         self.columns = list(self._rows.keys()) if self.questions else []
         self.id_column = self._find(id_column or "id", required=bool(id_column))
@@ -70,15 +71,15 @@ class Table:
         """Refuse rows whose state is in doubt, and say how the others will be read."""
         if not self.flat and (others := [name for name in self.state_columns if name not in REQUEST_KEYS]):
             raise KevError(
-                f"The rows of {self.name} have a `state` and also: {_listed(others)}. Name what the model is to read "
+                f"The rows of {self.name} have a `state` and also: {listed(others)}. Name what the model is to read "
                 "with --column, such as --column state."
             )
         if self.flat and self.columns and not self.state_columns:
-            raise KevError(f"{self.name} has only ids and labels: {_listed(self.columns)}. Name the text's --column.")
+            raise KevError(f"{self.name} has only ids and labels: {listed(self.columns)}. Name the text's --column.")
         if self.flat and self.columns:
             titled = f", under the header on line {self.sheet.header.line}" if self.sheet and self.sheet.titled else ""
             noun = "columns" if len(self.state_columns) > 1 else "column"
-            say(f"Reading the {noun} {_listed(self.state_columns)} of {self.name}{titled}.")
+            say(f"Reading the {noun} {listed(self.state_columns)} of {self.name}{titled}.")
 
     def count(self) -> int:
         """Reads the whole input, so that text in another encoding is refused before any work."""
@@ -156,7 +157,7 @@ class Table:
         if len(matches) > 1:
             raise KevError(f"{self._header} has the column {column!r} twice. Rename one.")
         if not matches and column not in self.columns and required:
-            raise KevError(f"{self._header} has no column {column!r}, only: {_listed(self.columns)}")
+            raise KevError(f"{self._header} has no column {column!r}, only: {listed(self.columns)}")
         return matches[0] if matches else column if column in self.columns else None
 
     @property
@@ -205,7 +206,3 @@ def _open(source: InputFile, tab: str | None, names: KnownColumns) -> Sheet | Ob
     if source.suffix in (".csv", ".tsv") or (source.suffix not in JSON_SUFFIXES and start not in "[{"):
         return open_csv(source, names)
     return ObjectRows.of(source.json()) if start == "[" else ObjectRows.from_lines(source)
-
-
-def _listed(names: Any) -> str:
-    return excerpt(", ".join(names), 300)

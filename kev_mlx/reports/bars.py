@@ -10,7 +10,7 @@ from rich.text import Text
 from kev_mlx.clients.client import probabilities_in, top_options
 from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
-from kev_mlx.records.files import printable
+from kev_mlx.text import printable
 
 BAR_WIDTH = 30
 

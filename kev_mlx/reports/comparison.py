@@ -7,10 +7,10 @@ from kev_convert.store.releases import NOT_KEV
 from kev_mlx.evaluation.agreement import Agreement
 from kev_mlx.evaluation.bootstrap import Difference
 from kev_mlx.evaluation.comparison import Comparison, QuestionChange
-from kev_mlx.records.files import excerpt, plural
 from kev_mlx.records.record import own_id
 from kev_mlx.reports.findings import HEADLINE, MAX_QUESTIONS, option_name, percent
 from kev_mlx.reports.table import figure, print_table, print_text, span
+from kev_mlx.text import excerpt, plural
 
 HIGHER_IS_BETTER = ("acc", "coverage_at_5pct_error", "exp_neg_macro_nll")
 

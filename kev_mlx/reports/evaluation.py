@@ -5,10 +5,10 @@ from kev_mlx.evaluation.bootstrap import Estimate
 from kev_mlx.evaluation.questions import QuestionResult
 from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.summary import Evaluation
-from kev_mlx.records.files import excerpt, plural
 from kev_mlx.reports import findings
 from kev_mlx.reports.findings import HEADLINE, SHORT_NAMES, option_name, percent, upper_bound
 from kev_mlx.reports.table import MAX_ROWS, figure, print_table, print_text, span
+from kev_mlx.text import excerpt, plural
 
 MAX_CONFUSIONS = 3  # named for each option
 

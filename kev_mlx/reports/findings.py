@@ -9,8 +9,8 @@ from kev_mlx.evaluation.saved import Run
 from kev_mlx.evaluation.summary import Evaluation, Slice
 from kev_mlx.evaluation.threshold import Recommendation, fewest_labels
 from kev_mlx.protocol.render import RenderedQuestion
-from kev_mlx.records.files import excerpt, plural
 from kev_mlx.reports.table import MAX_ROWS, span
+from kev_mlx.text import excerpt, listed, plural
 
 MAX_QUESTIONS = 12  # shown in detail
 MAX_SOURCES = 5  # named in a sentence
@@ -129,7 +129,7 @@ def notes(evaluation: Evaluation) -> list[str]:
             f"nothing about any one of them: {threshold_sentence(evaluation.recommendation)}"
         )
     if missing := [name for name in run.unlabelled if name not in evaluation.by_question]:
-        found.append(f"No row has a label for {excerpt(', '.join(missing), 200)}, so nothing is known about it.")
+        found.append(f"No row has a label for {listed(missing)}, so nothing is known about it.")
     if run.skipped:
         found.append(f"Left out for having no text, or a label that is no option: {plural(run.skipped, 'row')}.")
     if run.seen:

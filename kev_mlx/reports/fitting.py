@@ -4,9 +4,9 @@ from kev_convert.store.releases import NOT_KEV
 from kev_mlx.evaluation.bootstrap import Estimate
 from kev_mlx.fitting.correction import FEWEST_FOR_HIDDEN_STATES, FEWEST_ROWS
 from kev_mlx.fitting.summary import FitSummary, QuestionSummary
-from kev_mlx.records.files import excerpt
 from kev_mlx.reports.findings import MAX_QUESTIONS
 from kev_mlx.reports.table import figure, print_table, print_text, span
+from kev_mlx.text import excerpt
 
 METHODS = {
     "correction": "A correction from the hidden states helps.",

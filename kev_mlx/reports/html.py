@@ -15,10 +15,10 @@ from kev_mlx.evaluation.questions import QuestionResult
 from kev_mlx.evaluation.scored import ScoredQuestion
 from kev_mlx.evaluation.summary import Evaluation
 from kev_mlx.evaluation.threshold import coverage_curve, share_interval
-from kev_mlx.records.files import excerpt, plural, printable
 from kev_mlx.records.record import own_id
 from kev_mlx.reports import findings
 from kev_mlx.reports.table import figure, span
+from kev_mlx.text import excerpt, plural, printable
 
 REPORT = ResultKind.marked("a report", b":root { color-scheme: light dark; --accent: #2f7fd8;")  # its style sheet
 MAX_ERRORS = 25

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kev_mlx.records.files import printable
+from kev_mlx.text import printable
 
 MAX_ROWS = 30
 MAX_NAME_WIDTH = 24  # a first column of names up to this long is never wrapped

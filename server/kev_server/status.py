@@ -9,8 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from kev_convert.store.budget import gigabytes
 from kev_mlx.clients.connection import Connection
 from kev_mlx.errors import KevError
-from kev_mlx.records.files import excerpt
 from kev_mlx.reports.table import format_table
+from kev_mlx.text import excerpt
 
 ANSWER_SECONDS = 10
 NOT_READY = {"loading": "is loading its models", "draining": "is shutting down", "failed": "has failed, and will exit"}

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field
 from kev_mlx.clients.connection import REFUSED, ROUTE, Connection
 from kev_mlx.errors import KevError, Problem, RequestError
 from kev_mlx.protocol.request import Choice, Parsed, Request
-from kev_mlx.records.files import excerpt
+from kev_mlx.text import excerpt
 from kev_server.mcp.descriptions import MAX_ITEMS
 
 CONCURRENCY = 32  # enough to fill a pass with short items
