@@ -1,8 +1,6 @@
 """A loaded model."""
 
 import asyncio
-import hashlib
-import json
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,6 +10,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from kev_convert import Manifest
+from kev_convert.digests import json_sha256
 from kev_mlx.engine import Engine
 from kev_mlx.engine.futures import then, wait_for_all
 from kev_mlx.errors import KevError, ModelError, Problem, RequestError
@@ -66,8 +65,7 @@ class Kev:
     def fingerprint(self) -> str:
         """Identifies the weights and every setting that moves an answer, wherever the model is stored."""
         reading = self.settings.model_dump(include={"orders", "date_facts", "truncate_states"})
-        identity = [self.weights_fingerprint, self.dtype, self.temperature, reading]
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        return json_sha256([self.weights_fingerprint, self.dtype, self.temperature, reading])
 
     def decide(self, state: Any, questions: Mapping[str, Any], *, orders: int | None = None) -> Response:
         """Answer questions, given as dicts or as objects, about a text, a JSON value or a Python object."""

@@ -15,6 +15,7 @@ from kev_convert.store.origin import fitted_folder
 from kev_convert.store.releases import NOT_KEV
 from kev_kernels.choice import choose_route
 from kev_kernels.route import Route
+from kev_kernels.tree import Floats
 from kev_mlx.engine import Engine, on_mlx_thread
 from kev_mlx.engine.cache import PrefixCache
 from kev_mlx.engine.runner import Runner
@@ -109,7 +110,7 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
         weights = _weights_in_use.get(converted.fingerprint) or _SharedWeights(converted.weights())
         backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()), weights, converted.manifest.bits)
         finalize(backbone, lambda _: None, weights)  # holds a reference until the backbone is freed
-        return start_engine(backbone, converted.head(), dtype, route, settings), weights
+        return start_engine(backbone, converted.head_tensors, dtype, route, settings), weights
 
     engine, weights = on_mlx_thread(build)
     converted.require_unchanged()
@@ -121,7 +122,7 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 
 
 def start_engine(
-    backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route, settings: Settings
+    backbone: Backbone, head: Mapping[str, Floats], dtype: mx.Dtype, route: Route, settings: Settings
 ) -> Engine:
     """Call this on the MLX thread."""
     runner = Runner.start(backbone, head, dtype, route)

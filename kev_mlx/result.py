@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from kev_kernels.tree import Floats
 from kev_mlx.arrays import Doubles, softmax
 from kev_mlx.engine.job import Outcome
 from kev_mlx.models.local_calibration import LocalCalibration
-from kev_mlx.protocol.encoder import Encoder, Prompt
+from kev_mlx.protocol.encoder import NO_POOLING, Encoder, Pooling, Prompt
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Request, Score
 from kev_mlx.protocol.response import (
@@ -35,6 +36,10 @@ class PreparedRequest:
     orders: dict[str, list[list[int]]]  # each question's option orders; the prompt has a branch for each
     prompt: Prompt
     encoder: Encoder
+
+    def with_hidden_rows(self, pooling: Pooling = NO_POOLING) -> Self:
+        """The same request, asking for each question's hidden rows and for the state's means."""
+        return replace(self, prompt=replace(self.prompt, wants_hidden=True, pooling=pooling))
 
 
 @dataclass(frozen=True)

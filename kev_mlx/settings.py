@@ -1,9 +1,9 @@
 """How a loaded model reads requests and spends memory. Each setting can also come from its variable."""
 
 import os
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kev_kernels.device import on_gpu
 from kev_mlx.errors import KevError
@@ -22,12 +22,15 @@ VARIABLES = {
     "pass_tokens": "KEV_PASS_TOKENS",
 }
 UPSTREAM_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+DtypeName = Annotated[
+    Literal["float16", "bfloat16", "float32"], BeforeValidator(lambda name: UPSTREAM_DTYPES.get(name, name))
+]
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    dtype: Literal["float16", "bfloat16", "float32"] | None = None
+    dtype: DtypeName | None = None
     temperature: float | None = Field(default=None, ge=1e-3, allow_inf_nan=False)  # replaces the checkpoint's
     date_facts: bool = False
     truncate_states: bool = False
@@ -39,11 +42,6 @@ class Settings(BaseModel):
     remembered_answers: int = Field(default=16_384, ge=0)
     # A GPU needs long passes to stay busy. The CPU gains nothing from them, and a short request would wait longer.
     pass_tokens: int = Field(default_factory=lambda: 1024 if on_gpu() else 512, ge=1)
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _spell_out(cls, dtype: Any) -> Any:
-        return UPSTREAM_DTYPES.get(dtype, dtype)
 
     @classmethod
     def from_environment(cls, **given: Any) -> Self:

@@ -34,7 +34,7 @@ class KevMlx:
         self.model, self.dtype, self.weight_bytes = model, model.manifest.dtype, model.weight_bytes
         settings, dtype = Settings.from_environment(), getattr(mx, self.dtype)
         chosen = route or choose_route(model.geometry.kernel_shapes(), dtype)
-        engine = on_mlx_thread(lambda: start_engine(model.backbone(), model.head_weights(), dtype, chosen, settings))
+        engine = on_mlx_thread(lambda: start_engine(model.backbone(), model.head, dtype, chosen, settings))
         self.kev = Kev(model.manifest, settings, Encoder(model.tokenizer), engine)
         self.pass_rows: list[int] = []  # of the latest run
 

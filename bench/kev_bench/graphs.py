@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     moved_bytes: int  # read and written; 0 for a matmul
 
 
-class Node(NamedTuple):
+class Operation(NamedTuple):
     kind: str  # MLX's name for the operation
     inputs: list[str]
     outputs: list[str]
@@ -51,7 +51,7 @@ class Graph:
     """The operations of a function, in order, with the size of every array."""
 
     def __init__(self, function: Callable[..., Sequence[mx.array]], inputs: Sequence[mx.array]) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[Operation] = []
         self._results: set[str] = set()
         self._bytes: dict[str, int] = {}
         mx.export_function(self._record, function, *inputs)
@@ -63,12 +63,12 @@ class Graph:
         if entry["type"] == "outputs":
             self._results = {name for name, *_ in outputs}
         if entry["type"] == "primitive":
-            node = Node(entry["name"], [name for name, *_ in inputs], [name for name, *_ in outputs])
+            node = Operation(entry["name"], [name for name, *_ in inputs], [name for name, *_ in outputs])
             self.nodes.append(node)
             if node.kind == "Broadcast":  # reading it reads only what it repeats
                 self._bytes[node.outputs[0]] = self._bytes[node.inputs[0]]
 
-    def launches(self, node: Node) -> list[Launch]:
+    def launches(self, node: Operation) -> list[Launch]:
         read, written = ([self._bytes[name] for name in names] for names in (node.inputs, node.outputs))
         match node.kind:
             case "Depends":
@@ -84,7 +84,7 @@ class Graph:
     def fused_launches(self) -> list[Launch]:
         """As `mx.compile` would run it: an element-wise operation joins a kernel that holds all of its readers."""
         readers: dict[str, list[tuple[int, int]]] = defaultdict(list)  # each one's kernel, and its depth there
-        kernels: dict[int, list[Node]] = defaultdict(list)
+        kernels: dict[int, list[Operation]] = defaultdict(list)
         launches = []
         for index, node in reversed(list(enumerate(self.nodes))):
             reading = readers[node.outputs[0]]

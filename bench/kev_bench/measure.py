@@ -15,7 +15,7 @@ from kev_bench.floor import floor_seconds
 from kev_bench.llama_cpp import LlamaCpp
 from kev_bench.on_mlx_lm import without_token_loop
 from kev_bench.results import EngineResult, Times, WorkloadResult
-from kev_bench.workloads import WORKLOADS, Request, calls_of
+from kev_bench.workloads import WORKLOADS, RequestBody, calls_of
 from kev_kernels.device import on_gpu
 from kev_mlx.engine import on_mlx_thread
 from kev_mlx.kev import Kev
@@ -34,7 +34,7 @@ class Measurement(NamedTuple):
     readouts: int
 
 
-def time_call(kev: Kev, contender: Contender, requests: Sequence[Request]) -> Measurement:
+def time_call(kev: Kev, contender: Contender, requests: Sequence[RequestBody]) -> Measurement:
     """From text to responses. `kev` tokenizes and builds the responses, and `contender` computes the logits."""
     before = on_mlx_thread(_reset_peak)
     began = time.perf_counter()

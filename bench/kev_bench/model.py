@@ -67,9 +67,6 @@ class BenchModel:
     def backbone(self) -> Backbone:
         return Backbone(self.geometry, DiskEmbedding(self.embedding), self.weights, self.manifest.bits)
 
-    def head_weights(self) -> dict[str, mx.array]:
-        return {name: mx.array(tensor) for name, tensor in self.head.items()}
-
     def cut(self, layers: int) -> Self:
         geometry = first_layers(self.geometry, layers)
         wanted = self.manifest.precision.plan(geometry)

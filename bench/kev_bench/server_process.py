@@ -7,10 +7,10 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Callable, Mapping, Sequence
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPMessage
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -18,7 +18,13 @@ from prometheus_client.samples import Sample
 from kev_mlx.errors import KevError
 
 KEV_MLX = (str(Path(sysconfig.get_path("scripts"), "kev-mlx")),)
-Result = TypeVar("Result")
+T = TypeVar("T")
+
+
+class Exchange(NamedTuple):
+    body: Any
+    headers: HTTPMessage
+    round_trip_ms: float
 
 
 class ServerProcess:
@@ -45,7 +51,7 @@ class ServerProcess:
     def log(self) -> str:
         return Path(self._log.name).read_text(encoding="utf-8")
 
-    def wait_until(self, condition: Callable[[], Result | None], seconds: float = 60) -> Result:
+    def wait_until(self, condition: Callable[[], T | None], seconds: float = 60) -> T:
         deadline = time.monotonic() + seconds
         while True:
             ended = self.process.poll() is not None or time.monotonic() > deadline
@@ -73,6 +79,15 @@ class ServerProcess:
         headers = {"content-type": "application/json", "authorization": f"Bearer {self.key}"}
         body = None if request is None else json.dumps(request).encode()
         connection.request("GET" if body is None else "POST", path, body, headers)
+
+    def ask(self, connection: HTTPConnection, path: str, request: Any) -> Exchange:
+        began = time.perf_counter()
+        self.send(connection, path, request)
+        response = connection.getresponse()
+        content, elapsed_ms = response.read(), 1000 * (time.perf_counter() - began)
+        if response.status != 200:
+            raise KevError(f"The server answered {response.status}: {content.decode()}")
+        return Exchange(json.loads(content), response.headers, elapsed_ms)
 
     def samples(self) -> list[Sample]:
         connection = self.connect()

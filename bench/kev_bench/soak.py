@@ -37,11 +37,6 @@ class SoakCall(NamedTuple):
     request: dict[str, Any]
 
 
-class SoakReply(NamedTuple):
-    figures: dict[str, Any]
-    round_trip_ms: float
-
-
 def mixed_calls(count: int) -> list[SoakCall]:
     """Tickets, objects, a shared preamble, a growing transcript and a few documents, to all three routes."""
     random = Random(0)
@@ -71,17 +66,6 @@ def mixed_calls(count: int) -> list[SoakCall]:
     return calls
 
 
-def ask(server: ServerProcess, connection: HTTPConnection, call: SoakCall) -> SoakReply:
-    began = time.perf_counter()
-    server.send(connection, *call)
-    response = connection.getresponse()
-    content = response.read()
-    elapsed = (time.perf_counter() - began) * 1000
-    if response.status != 200:
-        raise KevError(f"The server answered {response.status}: {content.decode()}")
-    return SoakReply(dict(_leaves(json.loads(content))), elapsed)
-
-
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if not isinstance(value, dict | list):
         yield path, value
@@ -91,8 +75,9 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from _leaves(item, f"{path}/{key}")
 
 
-def distance(one: dict[str, Any], other: dict[str, Any]) -> float:
+def distance(response: Any, expected: Any) -> float:
     """The largest change in a probability, or 1 if anything else differs."""
+    one, other = dict(_leaves(response)), dict(_leaves(expected))
     if list(one) != list(other):
         return 1
     pairs = zip(one.values(), other.values(), strict=True)
@@ -116,7 +101,7 @@ def megabytes(server: ServerProcess) -> dict[str, float]:
 
 
 def under_load(
-    server: ServerProcess, calls: list[SoakCall], alone: list[SoakReply], clients: int, requests: int
+    server: ServerProcess, calls: list[SoakCall], alone: list[Any], clients: int, requests: int
 ) -> tuple[list[float], list[dict[str, float]]]:
     """Each answer's distance from the same request alone, and the server's memory along the way."""
     distances, memory = [], []
@@ -130,8 +115,8 @@ def under_load(
             if number % DROP_EVERY == 0:
                 drop(server, connection, calls[index], random, patience)
             else:
-                reply = ask(server, connection, calls[index])
-                distances.append(distance(reply.figures, alone[index].figures))
+                reply = server.ask(connection, *calls[index])
+                distances.append(distance(reply.body, alone[index]))
                 patience = reply.round_trip_ms / 1000
             if number % max(DROP_EVERY, requests // MEMORY_SAMPLES) == 0:
                 memory.append(megabytes(server))
@@ -147,7 +132,7 @@ def soak(arguments: list[str | Path], clients: int, requests: int) -> dict[str, 
     calls = mixed_calls(max(1, requests // REPEATS))
     with ServerProcess(*arguments, env={"KEV_PREFIX_CACHE": "0"}) as server:
         connection = server.ready().connect()
-        alone = [ask(server, connection, call) for call in calls]
+        alone = [server.ask(connection, *call).body for call in calls]
         connection.close()
     # Few answers are remembered, or nearly all requests would be answered without a pass.
     with ServerProcess(*arguments, env={"KEV_REMEMBERED_ANSWERS": str(len(calls) // 2)}) as server:

@@ -54,15 +54,8 @@ def _serving_overhead(model: Converted) -> tuple[float, float]:
         closing(server.ready().connect()) as connection,
     ):
         for [request] in islice(calls_of("ticket", model.tokenizer()), REQUESTS):
-            began = time.perf_counter()
-            server.send(connection, "/v1/systemone", request)
-            response = connection.getresponse()
-            answer = response.read()
-            elapsed_ms = 1000 * (time.perf_counter() - began)
-            if response.status != 200:
-                raise KevError(f"The benchmark's server answered {response.status}: {answer.decode()}")
-            timing = response.headers["server-timing"]
-            stages = {name: float(ms) for name, ms in re.findall(r"(\w+);dur=([\d.]+)", timing)}
+            _, headers, elapsed_ms = server.ask(connection, "/v1/systemone", request)
+            stages = {name: float(ms) for name, ms in re.findall(r"(\w+);dur=([\d.]+)", headers["server-timing"])}
             overheads.append(elapsed_ms - stages["model"])
             protocols.append(stages["tokenize"] + stages["respond"])
     return median(overheads), median(protocols)

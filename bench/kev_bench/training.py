@@ -101,14 +101,14 @@ def _measure(name: str, model: BenchModel, repeats: int, with_baseline: bool) ->
 
 
 def _ours(model: BenchModel, example: TrainingExample, repeats: int, recompute: bool) -> StepTimes:
-    network = Network(model.backbone(), PointerHead.from_weights(model.head_weights()))
+    network = Network(model.backbone(), PointerHead.from_weights(model.head))
     return _time(network, model, [example], 1, repeats, recompute)
 
 
 def _theirs(model: BenchModel, example: TrainingExample, repeats: int, at_once: int) -> StepTimes:
     backbone = OnMlxLm(model, baseline_dtype(model.manifest.dtype)).backbone
     rows = [example._replace(questions=[question]) for question in example.questions]
-    network = PaddedRows(backbone, PointerHead.from_weights(model.head_weights()))
+    network = PaddedRows(backbone, PointerHead.from_weights(model.head))
     return _time(network, model, rows, at_once, repeats, recompute=False)
 
 

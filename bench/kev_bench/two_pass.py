@@ -1,6 +1,6 @@
 """Upstream Kev's method, for any framework: read the state, then copy its cache for each padded question.
 
-PyTorch's process imports this too, so it imports nothing of ours.
+PyTorch's process imports this too, so it must not import kev_mlx.
 """
 
 from abc import ABC, abstractmethod
@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from kev_kernels.tree import Floats
 
 Tokens = NDArray[np.int32]
-Question = tuple[Tokens, list[int]]  # its tokens, and the offsets of those that the head reads
+QuestionTokens = tuple[Tokens, list[int]]  # its tokens, and the offsets of those that the head reads
 
 STATE_CHUNK = 1024
 PASS_TOKENS = 16_384
 CACHED_STATES = 4
 
 
-class Reading(NamedTuple):
+class Readouts(NamedTuple):
     readouts: list[Floats]  # [options + 1, H] for each question
     cached_tokens: int
 
@@ -37,7 +37,7 @@ class TwoPass(ABC):
     def read_questions(self, cache: Any, tokens: Tokens, rows: list[int], offsets: list[int]) -> Floats:
         """The final hidden states at `tokens[rows, offsets]`, each row continuing a copy of the cache."""
 
-    def read(self, state: Tokens, questions: Sequence[Question]) -> Reading:
+    def read(self, state: Tokens, questions: Sequence[QuestionTokens]) -> Readouts:
         key = state.tobytes()
         hit = key in self._states
         chunks = [state[start : start + STATE_CHUNK] for start in range(0, len(state), STATE_CHUNK)]
@@ -54,7 +54,7 @@ class TwoPass(ABC):
             rows = [row for row, (_, offsets) in enumerate(group) for _ in offsets]
             hidden = self.read_questions(cache, padded, rows, [offset for _, offsets in group for offset in offsets])
             readouts += np.split(hidden, np.flatnonzero(np.diff(rows)) + 1)
-        return Reading(readouts, len(state) * hit)
+        return Readouts(readouts, len(state) * hit)
 
     def forget(self) -> None:
         self._states.clear()

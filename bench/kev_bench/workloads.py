@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from kev_mlx.errors import KevError
 
-Request = dict[str, Any]
+RequestBody = dict[str, Any]
 Questions = dict[str, dict[str, Any]]
 
 WORDS_SEARCHED = 4096  # a vocabulary's first entries are its commonest
@@ -63,18 +63,18 @@ class RandomTexts:
 
 
 class Workload(NamedTuple):
-    calls: Callable[[RandomTexts], Iterator[Sequence[Request]]]  # each call's requests are made at once
+    calls: Callable[[RandomTexts], Iterator[Sequence[RequestBody]]]  # each call's requests are made at once
     primed: bool = False  # its first call only fills the engine's cache
     pause: float = 0  # idle seconds before each call
     is_one_sequence: bool = False  # a call is one request, of which nothing is cached
 
 
-def request(state: str, questions: Questions) -> Request:
+def request(state: str, questions: Questions) -> RequestBody:
     return {"state": state, "questions": questions}
 
 
 def _new_states(tokens: int, questions: Callable[[RandomTexts], Questions], at_once: int = 1) -> Workload:
-    def calls(texts: RandomTexts) -> Iterator[Sequence[Request]]:
+    def calls(texts: RandomTexts) -> Iterator[Sequence[RequestBody]]:
         while True:
             yield [request(texts.state(texts.about(tokens)), questions(texts)) for _ in range(at_once)]
 
@@ -82,7 +82,7 @@ def _new_states(tokens: int, questions: Callable[[RandomTexts], Questions], at_o
 
 
 def _growing_state(tokens: int, growth: int, questions: int) -> Workload:
-    def calls(texts: RandomTexts) -> Iterator[Sequence[Request]]:
+    def calls(texts: RandomTexts) -> Iterator[Sequence[RequestBody]]:
         state = texts.state(tokens)
         while True:
             yield [request(state, texts.choices(*[texts.about(24)] * questions))]
@@ -111,6 +111,6 @@ WORKLOADS = CORE_WORKLOADS | {
 SHORT_WORKLOADS = ("ticket", "standard", "repeat")
 
 
-def calls_of(workload: str, tokenizer: Tokenizer, vary: bool = False) -> Iterator[Sequence[Request]]:
+def calls_of(workload: str, tokenizer: Tokenizer, vary: bool = False) -> Iterator[Sequence[RequestBody]]:
     """Endless, and the same in every run. Without `vary`, every call has the workload's nominal lengths."""
     return WORKLOADS[workload].calls(RandomTexts(tokenizer, workload, vary))

@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from kev_convert.backbone import check_shapes, shard_names
-from kev_convert.digests import sha256
+from kev_convert.digests import json_sha256, sha256
 from kev_convert.embedding import EmbeddingFile
 from kev_convert.errors import CheckpointError, ModelChangedError
 from kev_convert.formats.config import CONFIG, load_geometry
@@ -71,9 +71,7 @@ class Converted:
     @property
     def fingerprint(self) -> str:
         """Identifies the weights, head, tokenizer, config and calibration by content, wherever the folder lies."""
-        return hashlib.sha256(
-            json.dumps([self.digests, self.manifest.temperature], sort_keys=True).encode()
-        ).hexdigest()
+        return json_sha256([self.digests, self.manifest.temperature])
 
     @cached_property
     def lineage(self) -> str:
@@ -104,11 +102,6 @@ class Converted:
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.folder)
-
-    def head(self) -> "dict[str, mx.array]":
-        import mlx.core as mx
-
-        return {name: mx.array(tensor) for name, tensor in self.head_tensors.items()}
 
     def embedding(self) -> EmbeddingFile:
         return self._embedding

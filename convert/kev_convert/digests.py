@@ -1,6 +1,7 @@
-"""SHA-256 of files. A large file is hashed once, and again only if it has been written since."""
+"""SHA-256 of files and values. A large file is hashed once, and again only if it has been written since."""
 
 import hashlib
+import json
 import os
 import re
 from contextlib import suppress
@@ -26,6 +27,10 @@ class FileVersion(NamedTuple):
     def of(cls, file: Path | int) -> Self:
         status = os.stat(file)  # noqa: PTH116  (it may be a descriptor)
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def json_sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def sha256(path: Path) -> str:

@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -114,6 +115,15 @@ def restrict(path: Path, sources: Iterable[Path]) -> None:
     if mode != own.st_mode:
         with suppress(PermissionError):  # a FAT disk has no modes to set
             path.chmod(mode)
+
+
+def require_apart(outputs: Mapping[str, str | Path | None]) -> None:
+    """Refuse outputs, given by option, of which one is another or lies inside it."""
+    paths = {option: Path(path).resolve() for option, path in outputs.items() if path}
+    for inner, outer in permutations(paths, 2):
+        if paths[inner].is_relative_to(paths[outer]):
+            cause = "they name the same file" if paths[inner] == paths[outer] else "it lies inside that folder"
+            raise KevError(f"{inner} would overwrite {outer}: {cause}. Name another place.")
 
 
 def require_vacant(out: Path) -> None:

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from kev_kernels.metal import METAL
 from kev_kernels.probe import edge_case_trees
-from kev_kernels.samples import TOLERANCES, Call, call_on
+from kev_kernels.samples import TOLERANCES, KernelCall, call_on
 from kev_kernels.shapes import KernelShape
 
 MLX_HEADERS = Path(mx.__file__).with_name("include")
@@ -22,7 +22,7 @@ def kernel_sources(shapes: Iterable[KernelShape]) -> dict[str, str]:
     return {name: prelude + source for call in calls for name, source in variants(call).items()}
 
 
-def variants(call: Call) -> dict[str, str]:
+def variants(call: KernelCall) -> dict[str, str]:
     """The name and text of each kernel that a call launches. Off a Mac, only an export may call a Metal kernel."""
     records: list[dict[str, Any]] = []
     mx.export_function(records.append, lambda x: [x, *call.run(METAL)], mx.array(0))

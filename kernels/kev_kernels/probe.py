@@ -11,7 +11,7 @@ import mlx.core as mx
 from kev_kernels.metal import METAL, attention, delta
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
-from kev_kernels.samples import TOLERANCES, Call, call_on, prefix, relative_error, request, segment
+from kev_kernels.samples import TOLERANCES, KernelCall, call_on, prefix, relative_error, request, segment
 from kev_kernels.shapes import EVERY_PASS, KERNELS, AttentionShape, DeltaShape, KernelShape
 from kev_kernels.tree import Tree
 from kev_kernels.verdicts import Timing, Verdict, is_transient
@@ -60,13 +60,13 @@ def examine(shape: KernelShape, dtype: mx.Dtype) -> dict[str, Timing]:
     return timings
 
 
-def _check(call: Call, dtype: mx.Dtype) -> None:
+def _check(call: KernelCall, dtype: mx.Dtype) -> None:
     error = relative_error(call, METAL)
     if not error <= TOLERANCES[dtype]:  # NaN fails too
         raise ValueError(f"it is wrong: off the ops route's result by {error:.2g} of its largest value")
 
 
-def _time(call: Call) -> Timing:
+def _time(call: KernelCall) -> Timing:
     """The best of a few rounds. The routes alternate, so that changes of clock speed affect both alike."""
     mx.eval(call.after(call.run(OPS)[0]).run(OPS))  # builds its kernels; the check has built Metal's
     rounds: list[tuple[float, float]] = []
@@ -77,7 +77,7 @@ def _time(call: Call) -> Timing:
     return Timing(metal_ms=metal_ms, ops_ms=ops_ms)
 
 
-def _milliseconds(call: Call, route: Route) -> float:
+def _milliseconds(call: KernelCall, route: Route) -> float:
     """For one call in a chain. As in a real pass, Python builds each call while the GPU runs the one before."""
     start = time.perf_counter()
     for _ in range(CHAINED_CALLS):

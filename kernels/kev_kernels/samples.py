@@ -70,10 +70,10 @@ class RopeCall(NamedTuple):
         return self._replace(heads=output)
 
 
-Call = DeltaCall | AttentionCall | NormCall | RopeCall
+KernelCall = DeltaCall | AttentionCall | NormCall | RopeCall
 
 
-def call_on(tree: Tree, shape: KernelShape, dtype: mx.Dtype) -> Call:
+def call_on(tree: Tree, shape: KernelShape, dtype: mx.Dtype) -> KernelCall:
     normal, rows = _normal(), len(tree.tokens)
     match shape:
         case DeltaShape():
@@ -88,7 +88,7 @@ def call_on(tree: Tree, shape: KernelShape, dtype: mx.Dtype) -> Call:
             return RopeCall(heads, normal(width) if normed else None, positions, Rope(width, rotated, 1e7, 1e-6))
 
 
-def relative_error(call: Call, route: Route) -> float:
+def relative_error(call: KernelCall, route: Route) -> float:
     """The worst difference from the ops route in fp32, as a share of that result's largest value. NaN if not finite."""
     in_fp32 = tree_map(lambda x: x.astype(mx.float32) if getattr(x, "dtype", None) in TOLERANCES else x, call)
     pairs = zip(call.run(route), in_fp32.run(OPS), strict=True)

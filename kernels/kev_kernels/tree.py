@@ -116,16 +116,16 @@ class TreeMask:
 
 
 Layout = TypeVar("Layout")
-Options = TypeVarTuple("Options")
+Sizes = TypeVarTuple("Sizes")
 Tables = TypeVar("Tables")
 
 
-def once_per_pass(build: Callable[[Layout, *Options], Tables]) -> Callable[[Layout, *Options], Tables]:
+def once_per_pass(build: Callable[[Layout, *Sizes], Tables]) -> Callable[[Layout, *Sizes], Tables]:
     """Cache index tables for as long as their `Tree` or `TreeMask` lives, so that the layers of a pass share them."""
-    built: WeakKeyDictionary[Layout, dict[tuple[*Options], Tables]] = WeakKeyDictionary()
+    built: WeakKeyDictionary[Layout, dict[tuple[*Sizes], Tables]] = WeakKeyDictionary()
 
     @wraps(build)
-    def tables(layout: Layout, *options: *Options) -> Tables:
+    def tables(layout: Layout, *options: *Sizes) -> Tables:
         by_options = built.setdefault(layout, {})
         if options not in by_options:
             by_options[options] = build(layout, *options)

@@ -1,6 +1,5 @@
 """Read, answer and write, as a stream."""
 
-import codecs
 import sys
 import time
 from collections import deque
@@ -24,11 +23,11 @@ from kev_mlx.records import Data
 from kev_mlx.records.files import at_line
 from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, Table
-from kev_mlx.records.writing import SHEET_FORMATS, CsvEncoder, encode_workbook, require_workbook_fits
+from kev_mlx.records.writing import SHEET_FORMATS, encode_sheet, require_workbook_fits
 from kev_mlx.text import listed
 
 MOST_WAITING_ROWS = 4096
-PIECE_BYTES = 2048  # less than any workbook, so that an edited one is never taken for a torn one
+
 Answered = tuple[Record | BadRow, RowResult]
 
 
@@ -157,19 +156,11 @@ def _in_order(
 def _encode(
     answered: Iterator[Answered], table: Table, format: str, thresholds: Thresholds, *, staged: bool, to_file: bool
 ) -> Iterator[bytes]:
-    """The output in pieces: a record each, or blocks of a workbook once every row is answered."""
     if format == "jsonl":
         yield from starmap(JsonLayout(table, thresholds).encode, answered)
         return
     layout = SheetLayout(table, thresholds, staged=staged)
-    if format == "xlsx":
-        content = encode_workbook(layout.header, starmap(layout.cells, answered))
-        yield from (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
-        return
-    encoder = CsvEncoder(format, table.delimiter)
-    mark = codecs.BOM_UTF8 if to_file else b""  # without it, Excel does not assume UTF-8
-    yield mark + encoder.encode(layout.header)
-    yield from map(encoder.encode, starmap(layout.cells, answered))
+    yield from encode_sheet(format, layout.header, starmap(layout.cells, answered), table.delimiter, bom=to_file)
 
 
 def _print(piece: bytes) -> None:

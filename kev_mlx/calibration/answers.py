@@ -11,7 +11,6 @@ from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.scored import ScoredQuestion, score_logits
 from kev_mlx.records.loops import map_records, with_results
 from kev_mlx.records.record import Record, own_id
-from kev_mlx.result import PreparedRequest
 
 
 class Answers(NamedTuple):
@@ -24,17 +23,13 @@ def collect_answers(client: Client, name: str, records: Sequence[Record], activi
     if not isinstance(client, LocalModel):
         served = answer_records(client, name, records, activity)
         return Answers(served, served, [])
-    prepared = map_records(name, records, lambda record: _with_hidden_rows(client.prepare(record.request)))
+    prepared = map_records(name, records, lambda record: client.prepare(record.request).with_hidden_rows())
     answers, title = Answers([], [], []), f"{activity} {len(records):,} requests"
     for record, result in with_results(name, records, client.kev.results(prepared), title):
         answers.served.extend(score_logits(record, result.logits, client.temperature))
         answers.uncalibrated.extend(score_logits(record, result.head_logits, client.temperature))
         answers.option_rows.extend(result.option_rows.values())
     return answers
-
-
-def _with_hidden_rows(prepared: PreparedRequest) -> PreparedRequest:
-    return replace(prepared, prompt=replace(prepared.prompt, wants_hidden=True))
 
 
 def join_answers(parts: Sequence[Answers]) -> Answers:

@@ -25,7 +25,7 @@ TOO_FEW_ERRORS = (
 FEWEST_LOCAL_QUESTIONS = 100
 LEAST_LOCAL_GAIN = 0.02  # in log loss, at the worse end of the 95% interval
 
-Metrics = dict[str, float | None]
+MetricValues = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Calibration:
     at_grid_end: bool  # the best temperature may lie beyond it
     safe: bool  # False if it makes the model surer on the strength of too few errors
     questions: int
-    raw: Metrics  # at temperature 1
-    before: Metrics
-    after: Metrics
-    out_of_fold: Metrics | None  # None if all questions are of one group
+    raw: MetricValues  # at temperature 1
+    before: MetricValues
+    after: MetricValues
+    out_of_fold: MetricValues | None  # None if all questions are of one group
     fold_temperatures: list[float]
-    local_out_of_fold: Metrics | None = None  # None if it was not tried
+    local_out_of_fold: MetricValues | None = None  # None if it was not tried
     local: LocalFit | None = field(default=None, repr=False, compare=False)  # if it was chosen
     held_out: list[ScoredQuestion] = field(default_factory=list, repr=False)  # its out-of-fold answers, if so
     about: dict[str, Any] = field(default_factory=dict)  # the model and the data

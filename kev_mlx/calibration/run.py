@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from pydantic_core import to_json
 
 from kev_convert import resolve, save_calibrated
-from kev_convert.files import ResultFile, ResultKind, require_vacant
+from kev_convert.files import ResultFile, ResultKind, require_apart, require_vacant
 from kev_mlx.calibration.answers import Answers, collect_answers, join_answers
 from kev_mlx.calibration.choosing import TOO_FEW_ERRORS, Calibration, choose_calibration
 from kev_mlx.clients import ClientOptions, Options, split_options
@@ -53,8 +53,7 @@ def calibrate(
         if not isinstance(asking.get("model"), str | Path | None):
             raise KevError("`out` copies the model's files, so give `model` as a name or a folder, not loaded.")
         require_vacant(out := Path(out))
-        if save and Path(save).resolve().is_relative_to(out.resolve()):
-            raise KevError(f"--json must be outside {out}, which will hold the model.")
+        require_apart({"--json": save, "--out": out})
         asking["model"] = asking.get("model") or default_model()
     datasets = [read_labelled(rows, **reading) for rows in inputs]
     sources = [file for dataset in datasets for file in dataset.files]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from kev_mlx.cli.options import Asking, Encoding, Questions, with_groups
+from kev_mlx.cli.options import Asking, Encoding, QuestionsFile, with_groups
 from kev_mlx.errors import KevError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def ask(
     score: Annotated[
         list[str] | None, Option(metavar="'QUESTION|LOW|HIGH'", help="A question and its levels. Repeatable.")
     ] = None,
-    questions: Questions = None,
+    questions: QuestionsFile = None,
     encoding: Encoding = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON even in a terminal.")] = False,
     value: Annotated[bool, Option("--value", help="Print only the answer, a line for each question.")] = False,

@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from kev_mlx.cli.options import Asking, DataFile, Json, Reading, with_groups
-from kev_mlx.errors import KevError
+from kev_mlx.cli.options import Asking, DataFile, JsonFile, Reading, with_groups
 
 SOME_ROWS_FAILED = 3
 
@@ -24,7 +23,7 @@ def batch(
         Path | None, Option(metavar="RUN.json", help="A run of eval: mark each answer automatic or review.")
     ] = None,
     format: Annotated[str | None, Option(metavar="jsonl|csv|tsv", help="Of standard output. Default: jsonl.")] = None,
-    json: Json = None,
+    json: JsonFile = None,
     asking: Asking,
 ) -> None:
     """Answer every row of a file. Run it again to resume, or to answer new rows. Exits with 3 if some rows were bad.
@@ -35,11 +34,10 @@ def batch(
       kev-mlx batch requests.jsonl --out answers.jsonl
     """
     from kev_convert.console import say
-    from kev_convert.files import ResultFile, ResultKind
+    from kev_convert.files import ResultFile, ResultKind, require_apart
     from kev_mlx.batch.run import answer_file
 
-    if json and out and json.resolve() == out.resolve():
-        raise KevError(f"Writing {json} would overwrite {out}. Name another file.")
+    require_apart({"--json": json, "--out": out})
     counts_file = json and ResultFile(json, ResultKind.json("a batch's counts", "answered", "failed"), [data])
     try:
         result = answer_file(data, out, format=format, thresholds=thresholds, **reading, **asking)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kev_convert.files import ResultFile, ResultKind
+from kev_convert.files import ResultFile, ResultKind, require_apart
 from kev_mlx.cli.options import Base, Bits, Dtype
 from kev_mlx.errors import KevError
 
@@ -96,8 +96,7 @@ def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
     for option, path in (("--json", json_file), ("--plot", plot)):
         if str(path).startswith("--"):
             raise KevError(f"{option} needs the name of a file, not {str(path)!r}.")
-    if json_file and plot and json_file.resolve() == plot.resolve():
-        raise KevError("--json and --plot name the same file.")
+    require_apart({"--json": json_file, "--plot": plot})
     if plot and plot.suffix.lower() not in CHART_TYPES:
         raise KevError(f"--plot needs a file that ends in one of {', '.join(CHART_TYPES)}.")
     if plot and not find_spec("matplotlib"):

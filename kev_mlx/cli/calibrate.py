@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kev_mlx.cli.options import Asking, Json, Reading, with_groups
+from kev_mlx.cli.options import Asking, JsonFile, Reading, with_groups
 from kev_mlx.errors import KevError
 
 OneTemperature = Annotated[
@@ -23,7 +23,7 @@ def calibrate(
     data: Annotated[list[Path], Argument(metavar="DATA...", help="Labelled files, - for stdin, or one saved run.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Save a copy of the model that carries the fit.")] = None,
     one_temperature: OneTemperature = False,
-    json: Json = None,
+    json: JsonFile = None,
     rows: Annotated[str | None, Option(hidden=True, is_eager=True, callback=_refuse_rows)] = None,
     *,
     reading: Reading,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from kev_mlx.cli.options import Bits, Concurrency, Dtype, Json, Orders, Reading, with_groups
+from kev_mlx.cli.options import Bits, Concurrency, Dtype, JsonFile, Orders, Reading, with_groups
 from kev_mlx.clients import KEY_VARIABLE
 from kev_mlx.errors import KevError
 from kev_mlx.records import Data
@@ -27,7 +27,7 @@ def compare(
         float, Option(min=0, max=1, metavar="P", help="The reference's present threshold for automating a decision.")
     ] = 0.9,
     micro: Annotated[bool, Option("--micro", help="Pool all questions. Default: the mean over tasks.")] = False,
-    json: Json = None,
+    json: JsonFile = None,
     base: Annotated[list[Path] | None, Option(metavar="DIR", help="A local base model, for each or for both.")] = None,
     dtype: Dtype = None,
     bits: Bits = None,

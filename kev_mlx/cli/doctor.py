@@ -35,26 +35,11 @@ def doctor(
 
 
 def _print_machine(dtype: str) -> None:
-    import platform
-    from importlib.metadata import version
-
-    import mlx.core as mx
-    import psutil
-
-    import kev_convert
-    from kev_convert.store.budget import gigabytes
+    from kev_convert import home
     from kev_kernels.device import why_accelerators_idle
+    from kev_mlx.reports.machine import machine_facts
 
-    macos = platform.mac_ver()[0]
-    memory, usable = gigabytes(psutil.virtual_memory().total), gigabytes(kev_convert.usable_memory())
-    facts = {
-        "Chip": f"{mx.device_info()['device_name']} ({platform.machine()})",
-        "Memory": f"{memory}, of which a model can use {usable}",
-        "System": f"macOS {macos}" if macos else f"{platform.system()} {platform.release()}",
-        "Versions": f"kev-mlx {version('kev-mlx')}, MLX {version('mlx')}, Python {platform.python_version()}",
-        "Device": f"{mx.default_device().type.name.upper()}, {dtype}",
-        "Home": kev_convert.home(),
-    }
+    facts = machine_facts() | {"Precision": dtype, "Home": str(home())}
     if reason := why_accelerators_idle():
         facts["Warning"] = f"MLX cannot use this chip's neural accelerators, and is much slower for it: {reason}."
     for name, fact in facts.items():

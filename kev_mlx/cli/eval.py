@@ -38,14 +38,13 @@ def evaluate(
       kev-mlx eval export.csv --questions questions.json --json run.json --report report.html
       kev-mlx eval run.json --error-budget 0.1
     """
+    from kev_convert.files import require_apart
     from kev_mlx.evaluation.evaluate import evaluate
     from kev_mlx.reports.errors import ErrorSheet
     from kev_mlx.reports.evaluation import print_evaluation
     from kev_mlx.reports.html import HtmlReport
 
-    outputs = [path.resolve() for path in (json, report, errors) if path]
-    if len(set(outputs)) < len(outputs):
-        raise KevError("--json, --report and --errors would overwrite each other. Name a different file for each.")
+    require_apart({"--json": json, "--report": report, "--errors": errors})
     pages = [kind(path) for kind, path in ((HtmlReport, report), (ErrorSheet, errors)) if path]
     evaluation = evaluate(
         data,

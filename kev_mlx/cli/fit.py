@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kev_mlx.cli.options import Base, Bits, DataFile, Dtype, Json, Model, Reading, with_groups
+from kev_mlx.cli.options import Base, Bits, DataFile, Dtype, JsonFile, Model, Reading, with_groups
 from kev_mlx.fitting import DEFAULT_TOLERANCE
 
 
@@ -22,7 +22,7 @@ def fit(
     answers: Annotated[
         Path | None, Option(metavar="FILE", help="A .jsonl from batch on these rows, for --fast to learn from.")
     ] = None,
-    json: Json = None,
+    json: JsonFile = None,
     *,
     reading: Reading,
     model: Model = None,

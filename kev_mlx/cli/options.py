@@ -17,8 +17,8 @@ from kev_mlx.records import ReadOptions
 MODEL_HELP = "A short name (4b), a Hub id[@revision], or a folder: a release, a conversion or a fit. Default: KEV_MODEL, else 4b if it fits this Mac, else 0.8b."  # noqa: E501
 
 DataFile = Annotated[Path, Argument(metavar="DATA", help="CSV, TSV, .xlsx, JSONL or a JSON array. - is stdin.")]
-Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON too.")]
-Questions = Annotated[Path | None, Option(metavar="FILE", help="JSON: the questions to ask.")]
+JsonFile = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON too.")]
+QuestionsFile = Annotated[Path | None, Option(metavar="FILE", help="JSON: the questions to ask.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Such as windows-1252. Default: UTF-8.")]
 Model = Annotated[str | None, Option("--model", "--run", metavar="MODEL", help=MODEL_HELP)]
 Base = Annotated[Path | None, Option(metavar="DIR", help="A local copy of the checkpoint's base model.")]
@@ -34,7 +34,7 @@ Concurrency = Annotated[
 
 
 def _reading(
-    questions: Questions = None,
+    questions: QuestionsFile = None,
     columns: Annotated[
         list[str] | None,
         Option("--column", metavar="NAME", help="A column to read. Repeatable. Default: all but the id and labels."),

@@ -10,6 +10,8 @@ import httpx2
 from kev_mlx.errors import KevError
 
 ROUTE = "/v1/systemone"
+DEFAULT_MODEL = "jev-latest"  # the SDKs' default, which every server must accept
+FINGERPRINT_HEADER = "x-kev-fingerprint"
 TIMEOUT = httpx2.Timeout(600, connect=10)  # a long state takes minutes
 ATTEMPTS = 4
 ATTEMPTS_WHEN_BUSY = 20

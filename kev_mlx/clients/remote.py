@@ -9,14 +9,13 @@ from typing import Any
 
 from kev_mlx.clients import DEFAULT_CONCURRENCY, KEY_VARIABLE
 from kev_mlx.clients.client import Client, Reply, probabilities_in
-from kev_mlx.clients.connection import REFUSED, ROUTE, Connection
+from kev_mlx.clients.connection import DEFAULT_MODEL, FINGERPRINT_HEADER, REFUSED, ROUTE, Connection
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.render import render, render_questions
 from kev_mlx.protocol.request import Request
 from kev_mlx.records.record import digest
 from kev_mlx.text import excerpt
 
-DEFAULT_MODEL = "jev-latest"  # the SDKs' default, which every server must accept
 READ_AHEAD = 4  # requests for each connection, so that one slow reply does not idle the others
 IDENTIFYING = ("run", "description", "release_date", "dtype", "bits", "temperature", "orders", "truncate_states")
 TRIVIAL = Request.parse({"state": "Hello.", "questions": {"greeting": {"type": "noul", "instructions": "A greeting?"}}})
@@ -126,7 +125,7 @@ class RemoteModel(Client):
         if not response.is_success:
             advice = f" Give its key in {KEY_VARIABLE} or with --api-key." if status in (401, 403) else ""
             raise KevError(f"{self._url} answered {status}: {excerpt(response.text, 300)}{advice}")
-        fingerprint = response.headers.get("x-kev-fingerprint")
+        fingerprint = response.headers.get(FINGERPRINT_HEADER)
         if fingerprint and self._seen.setdefault(self._model_for(request), fingerprint) != fingerprint:
             raise KevError(f"{self._url} has changed its model or settings during the run.")
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kev_kernels.tree import KVBlock, Prefix
 from kev_mlx.engine.job import TOKEN_BYTES, ResumePoint
-from kev_mlx.protocol.encoder import Pooling
+from kev_mlx.protocol.encoder import NO_POOLING, Pooling
 
 SNAPSHOTS_PER_STATE = 4  # a DeltaNet snapshot is tens of megabytes whatever its length
 ENTRIES_PER_STATE = 2  # the usual number: one at the end, one just before it
@@ -44,7 +44,7 @@ class PrefixCache:
     def enabled(self) -> bool:
         return self.capacity > 0 and self.states > 0
 
-    def points(self, pooling: Pooling = Pooling()) -> list[ResumePoint]:  # noqa: B008  (it is immutable)
+    def points(self, pooling: Pooling = NO_POOLING) -> list[ResumePoint]:
         """The cached points that a pass with this pooling can continue."""
         return [entry.point for entry in self._entries.values() if entry.prefix.serves(pooling.stop, pooling.depths)]
 

@@ -67,7 +67,7 @@ class Runner:
     route: Route
 
     @classmethod
-    def start(cls, backbone: Backbone, head: Mapping[str, mx.array], dtype: mx.Dtype, route: Route) -> Self:
+    def start(cls, backbone: Backbone, head: Mapping[str, Floats], dtype: mx.Dtype, route: Route) -> Self:
         """Read the weights, wire them, and build the GPU kernels that requests will need."""
         runner = cls(backbone, PointerHead.from_weights(head), dtype, route)
         mx.eval(backbone.parameters(), runner.head.parameters())

@@ -11,7 +11,7 @@ from kev_convert.files import ResultKind
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.agreement import Agreement, Disagreement, agreement, largest_disagreements
 from kev_mlx.evaluation.bootstrap import FEWEST_GROUPS, Difference, differences, paired_differences
-from kev_mlx.evaluation.metrics import Item, accuracy_by_question, uniform_metrics
+from kev_mlx.evaluation.metrics import RecordOrQuestion, accuracy_by_question, uniform_metrics
 from kev_mlx.evaluation.pairing import is_reworded, paired
 from kev_mlx.evaluation.questions import OptionResult, common_type, option_results
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
@@ -115,7 +115,7 @@ def compare_sides(
     )
 
 
-def only_new(items: Sequence[Item], seen: Digests) -> list[Item]:
+def only_new(items: Sequence[RecordOrQuestion], seen: Digests) -> list[RecordOrQuestion]:
     """Those records or scored questions that no model has learned from."""
     if not (new := [item for item in items if not matching(seen, item)]):
         raise KevError("One of the models was trained, calibrated or fitted on every row. Compare them on other rows.")

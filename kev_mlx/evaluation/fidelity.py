@@ -90,7 +90,7 @@ def _reference_type(converted: Converted, source: Checkpoint | Converted) -> str
 
 
 def _probabilities(converted: Converted, counts: list[int], readouts: mx.array) -> list[Doubles]:
-    logits = np.array(PointerHead.from_weights(converted.head())(readouts, counts), np.float64)
+    logits = np.array(PointerHead.from_weights(converted.head_tensors)(readouts, counts), np.float64)
     with np.errstate(invalid="ignore"):
         return [softmax(part / converted.manifest.temperature) for part in np.split(logits, np.cumsum(counts[:-1]))]
 

@@ -17,7 +17,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.evaluation.scored import FLOOR, ScoredQuestion, indices_by
 from kev_mlx.records.record import Record
 
-Item = TypeVar("Item", ScoredQuestion, Record)
+RecordOrQuestion = TypeVar("RecordOrQuestion", ScoredQuestion, Record)
 Values = dict[str, Doubles]  # each [resamples]
 Statistic = Callable[[Doubles], Values]  # of weights [resamples, questions]
 SourceGroups = Mapping[str, Sequence[str]]  # a name and its sources
@@ -39,7 +39,7 @@ def uniform_metrics(scored: Sequence[ScoredQuestion], groups: SourceGroups | Non
     return {"nll": float(losses.mean()), "exp_neg_macro_nll": float(macro)}
 
 
-def headline_only(items: Iterable[Item]) -> list[Item]:
+def headline_only(items: Iterable[RecordOrQuestion]) -> list[RecordOrQuestion]:
     if not (chosen := [item for item in items if item.headline]):
         raise KevError('Nothing to measure: every record has a variant other than "clean" or the source "unknowable".')
     return chosen

@@ -9,7 +9,7 @@ from kev_mlx.evaluation.scored import ScoredQuestion
 
 PLACE = ("line", "id", "source", "group", "task", "variant")
 Scored = Sequence[ScoredQuestion]
-Content = Callable[[ScoredQuestion], tuple[str, str]]
+PairingKey = Callable[[ScoredQuestion], tuple[str, str]]
 
 
 def paired(reference: Scored, candidate: Scored) -> tuple[list[ScoredQuestion], list[ScoredQuestion]]:
@@ -40,7 +40,7 @@ def is_reworded(reference: Scored, candidate: Scored) -> bool:
     return Counter(one.digest for one in reference) != Counter(one.digest for one in candidate)
 
 
-def _require_same_content(reference: Scored, candidate: Scored, content: Content) -> None:
+def _require_same_content(reference: Scored, candidate: Scored, content: PairingKey) -> None:
     for side, run, other in (("reference", reference, candidate), ("candidate", candidate, reference)):
         if surplus := Counter(map(content, run)) - Counter(map(content, other)):
             first = next(one for one in run if content(one) in surplus)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter
 from safetensors.numpy import load, save
 
 from kev_convert import Converted, resolve
 from kev_convert.console import say
+from kev_convert.digests import json_sha256
 from kev_convert.files import new_folder, require_vacant, write_json
-from kev_convert.formats.reading import damaged, read_json, require
+from kev_convert.formats.reading import damaged, read_versioned, require, validated
 from kev_convert.store.origin import FIT
 from kev_kernels.tree import Floats
 from kev_mlx.errors import CheckpointError
@@ -69,28 +70,19 @@ def write_fit(fit: Fit, out: Path, sources: Iterable[Path] = ()) -> None:
 
 def read_fit(folder: Path) -> tuple[Fit, str]:
     """The fit, and a fingerprint of it that is the same wherever it and its models lie."""
-    path, saved = folder / FIT, read_json(folder / FIT)
-    if type(version := saved.pop("format_version", None)) is not int or version < 1:
-        raise damaged(path, f"format_version is {version!r}")
-    if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} is a fit in format {version}, and this kev-mlx reads up to format {FORMAT_VERSION}. "
-            "Upgrade kev-mlx, or fit again."
-        )
+    path = folder / FIT
+    saved = read_versioned(path, FORMAT_VERSION, "fit again")
+    del saved["format_version"]
     data = require(folder / TENSORS).read_bytes()
     if saved.pop("sha256", None) != _sha256(data):
         raise damaged(folder / TENSORS, f"its SHA-256 is not the one in {FIT}: it was changed, or is of another fit")
     tensors = load(data)
     restored = json.loads(json.dumps(saved), object_hook=lambda item: tensors.get(str(item.get("tensor")), item))
-    try:
-        fit = TypeAdapter(Fit, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(restored)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise damaged(path, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    fit = validated(TypeAdapter(Fit, config=ConfigDict(arbitrary_types_allowed=True)), restored, path)
     if not all(_is_whole(fitted, fit) for fitted in fit.questions):
         raise damaged(path, "a question's options and its stages do not match")
     models = [model and model._replace(source="") for model in (fit.parent, fit.larger)]
-    return fit, _sha256(json.dumps([models, saved["questions"], _sha256(data)], sort_keys=True).encode())
+    return fit, json_sha256([models, saved["questions"], _sha256(data)])
 
 
 def parent_fingerprint(model: Converted) -> str:

@@ -18,7 +18,6 @@ from kev_mlx.kev import Kev
 from kev_mlx.protocol.encoder import Pooling
 from kev_mlx.records.loops import map_records, with_results
 from kev_mlx.records.record import Record
-from kev_mlx.result import PreparedRequest
 
 TIMED_ROWS = 64  # at most; and a tenth of all, so that timing adds little to a fit
 FEWEST_TIMED_ROWS = 4
@@ -48,7 +47,8 @@ class ModelPass:
         logits = [self._logged_logits(question) if logged else [] for question in self._questions]
         decide_rows: list[list[np.ndarray]] = [[] for _ in self._questions]
         state_means = np.empty((len(self.requests), len(self.depths), self._hidden), np.float32)
-        results = self.kev.results(_pooling(self.requests, Pooling(self.depths, state_only=logged)))
+        pooling = Pooling(self.depths, state_only=logged)
+        results = self.kev.results(request.with_hidden_rows(pooling) for request in self.requests)
         title = f"Reading {len(self.requests):,} rows with {self.kev.manifest.source}"
         for row, (_, result) in enumerate(with_results(self._data, self._records, results, title)):
             state_means[row] = result.outcome.state_means
@@ -63,7 +63,8 @@ class ModelPass:
         """Timed on a sample, with empty caches: for the state alone through `depth` layers, or for whole requests."""
         count = min(TIMED_ROWS, max(FEWEST_TIMED_ROWS, len(self.requests) // 10))
         pooling = Pooling(self.depths[: self.depths.index(depth) + 1], True) if depth else Pooling(self.depths)
-        sample = _pooling(self.requests[:: len(self.requests) // count][:count], pooling)
+        spaced = self.requests[:: len(self.requests) // count][:count]
+        sample = [request.with_hidden_rows(pooling) for request in spaced]
         on_mlx_thread(self.kev.engine.forget)
         began = time.perf_counter()
         self.kev.run(sample)
@@ -93,7 +94,3 @@ def _asking(state: DistinctState, questions: Sequence[RepeatedQuestion]) -> Reco
     """The state's record with the questions to fit, each under its number."""
     asked = {str(number): questions[number].question for number in state.questions}
     return replace(state.record, request=state.record.request.model_copy(update={"questions": asked}))
-
-
-def _pooling(requests: Sequence[PreparedRequest], pooling: Pooling) -> list[PreparedRequest]:
-    return [replace(each, prompt=replace(each.prompt, wants_hidden=True, pooling=pooling)) for each in requests]

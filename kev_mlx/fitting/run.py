@@ -8,7 +8,7 @@ from typing import Unpack, cast
 import numpy as np
 from pydantic_core import to_json
 
-from kev_convert.files import ResultFile, ResultKind
+from kev_convert.files import ResultFile, ResultKind, require_apart
 from kev_convert.store.origin import locate, refuse_fitted
 from kev_convert.store.releases import DEMO
 from kev_mlx.arrays import Doubles, softmax
@@ -60,8 +60,7 @@ def fit(
     if not 0 < tolerance < 0.5:
         raise KevError(f"--tolerance is a share above 0 and below 0.5, such as 0.02, and cannot be {tolerance}.")
     require_replaceable(out := Path(out).expanduser())
-    if save and Path(save).resolve().is_relative_to(out.resolve()):
-        raise KevError(f"--json must be outside {out}, which will hold the fit.")
+    require_apart({"--json": save, "--out": out})
     dataset = read_records(data, **reading)
     summary_file = ResultFile(Path(save), SAVED_SUMMARY, dataset.files) if save else None
     can_use_logs = fast and not escalate and not any(record.labels for record in dataset)

@@ -10,6 +10,7 @@ import numpy as np
 from kev_convert.formats.head import pointer_tensors
 from kev_kernels.ops import OPS
 from kev_kernels.route import Route
+from kev_kernels.tree import Floats
 
 
 class PointerHead(nn.Module):
@@ -19,10 +20,10 @@ class PointerHead(nn.Module):
         self.k = nn.Linear(hidden, width)
 
     @classmethod
-    def from_weights(cls, weights: Mapping[str, mx.array]) -> Self:
+    def from_weights(cls, weights: Mapping[str, Floats]) -> Self:
         width, hidden = weights["q.weight"].shape
         head = cls(hidden, width)
-        head.load_weights(list(pointer_tensors(weights).items()))
+        head.load_weights([(name, mx.array(tensor)) for name, tensor in pointer_tensors(weights).items()])
         return head
 
     def __call__(self, readouts: mx.array, option_counts: Sequence[int], route: Route = OPS) -> mx.array:

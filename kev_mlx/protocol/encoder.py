@@ -45,13 +45,16 @@ class Pooling(NamedTuple):
         return self.depths[-1] if self.state_only else None
 
 
+NO_POOLING = Pooling()
+
+
 @dataclass(frozen=True)
 class Prompt:
     state: Indices
     branches: Sequence[Branch]
     state_tokens_sent: int  # more than len(state) if it was truncated
     wants_hidden: bool = False  # each branch's hidden rows, beside its logits
-    pooling: Pooling = Pooling()  # noqa: RUF009  (it is immutable)
+    pooling: Pooling = NO_POOLING
 
     @cached_property
     def tokens(self) -> int:

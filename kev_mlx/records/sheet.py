@@ -97,9 +97,7 @@ def open_workbook(source: InputFile, tab: str | None, names: KnownColumns) -> Sh
     if len(filled) > 1:  # notes and summaries do not have the columns
         filled = [sheet for sheet in filled if any(map(names.count, _cells(sheet, MOST_TITLE_ROWS)))] or filled
     if len(filled) > 1 or not chosen:
-        raise KevError(
-            f"{source.name} has these sheets: {listed(about.name for about in tabs)}. Name one with --sheet."
-        )
+        raise KevError(f"{source.name} has these sheets: {listed(each.name for each in tabs)}. Name one with --sheet.")
     if not filled:
         raise KevError(f"{source.name} is empty.")
     rows = _cells(filled[0])

@@ -4,7 +4,7 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,28 +14,36 @@ from kev_mlx.records.rows import cell_text
 
 SHEET_FORMATS = ("csv", "tsv", "xlsx")
 MOST_WORKBOOK_ROWS = 1_048_575  # under the header
+PIECE_BYTES = 2048  # less than any workbook, so that a batch never takes an edited one for a torn one
 NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d+)*|\.\d+)(?:[eE][+-]?\d+)?%?")
 # Also after a semicolon or tab: where those are the list separator, a spreadsheet starts a cell there.
 FORMULA_START = re.compile(r"""(?:^|(?<=[;\t]))(?=[^\S\t]*+"*+[=+\-@＝＋－＠])|^(?=[\t\r])""")
 
 
-class CsvEncoder:
-    def __init__(self, format: str, like: str | None) -> None:
-        """`like` is the input's delimiter."""
-        self.delimiter = "\t" if format == "tsv" else "," if like in (None, "\t") else str(like)
-        self._text = io.StringIO()
-        self._writer = csv.writer(self._text, delimiter=self.delimiter)
+def encode_sheet(
+    format: str,
+    header: Sequence[str],
+    rows: Iterable[Iterable[Any]],
+    delimiter: str | None = None,
+    *,
+    bom: bool = True,
+) -> Iterator[bytes]:
+    """The file in pieces: a row each, or blocks of a workbook once all its rows are in. `delimiter` is the input's."""
+    if format == "xlsx":
+        content = _workbook(header, rows)
+        yield from (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
+        return
+    delimiter = "\t" if format == "tsv" else "," if delimiter in (None, "\t") else str(delimiter)
+    mark = codecs.BOM_UTF8 if bom else b""  # without it, Excel does not assume UTF-8
+    yield mark + _csv_row(header, delimiter)
+    yield from (_csv_row(values, delimiter) for values in rows)
 
-    def encode(self, values: Iterable[Any]) -> bytes:
-        self._text.seek(0)
-        self._text.truncate()
-        self._writer.writerow(map(self._cell, values))
-        return self._text.getvalue().encode(errors="replace")
 
-    def _cell(self, value: Any) -> str:
-        if isinstance(value, float):  # Excel separates by semicolons where the comma is the decimal mark
-            return str(value).replace(".", "," if self.delimiter == ";" else ".")
-        return safe_cell(cell_text(value))
+def _csv_row(values: Iterable[Any], delimiter: str) -> bytes:
+    point = "," if delimiter == ";" else "."  # Excel separates by semicolons where the comma is the decimal mark
+    cells = (str(v).replace(".", point) if isinstance(v, float) else safe_cell(cell_text(v)) for v in values)
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerow(cells)
+    return text.getvalue().encode(errors="replace")
 
 
 def safe_cell(text: str) -> str:
@@ -43,7 +51,7 @@ def safe_cell(text: str) -> str:
     return text if NUMBER.fullmatch(text) else FORMULA_START.sub("'", text)
 
 
-def encode_workbook(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
+def _workbook(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
     from xlsxwriter import Workbook
 
     with Workbook(content := io.BytesIO(), {"constant_memory": True}) as book:
@@ -87,12 +95,7 @@ class SheetFile:
         self._file = ResultFile(path, ResultKind(kind, self._has_marks), sources)
 
     def write(self, header: Sequence[str], rows: Iterable[Iterable[Any]], delimiter: str | None = None) -> None:
-        """Numbers are written as numbers and all else as text. `delimiter` is the input's."""
-        if self._format == "xlsx":
-            self._file.write(encode_workbook(header, rows))
-        else:
-            encoder = CsvEncoder(self._format, delimiter)
-            self._file.write(codecs.BOM_UTF8 + b"".join(map(encoder.encode, [header, *rows])))
+        self._file.write(b"".join(encode_sheet(self._format, header, rows, delimiter)))
 
     def _has_marks(self, file: BinaryIO) -> bool:
         from python_calamine import CalamineError, load_workbook

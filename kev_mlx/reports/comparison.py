@@ -30,7 +30,7 @@ def print_comparison(comparison: Comparison) -> None:
     for name, change in islice(comparison.changes.items(), MAX_QUESTIONS):
         _print_change(name, change)
     if comparison.labelled:
-        print_differences(comparison.differences, comparison.uniform)
+        _print_differences(comparison.differences, comparison.uniform)
         weighing = "pooled" if comparison.average == "micro" else "each task weighing equally (--micro pools them)"
         questions = f"{comparison.labelled:,} of {comparison.overall.questions:,} questions"
         print_text(f"On {questions}, {weighing}. Noise is what chance could explain.")
@@ -38,14 +38,14 @@ def print_comparison(comparison: Comparison) -> None:
     _print_disagreements(comparison)
 
 
-def print_differences(differences: Mapping[str, Difference], uniform: Mapping[str, float] | None = None) -> None:
+def _print_differences(differences: Mapping[str, Difference], uniform: Mapping[str, float]) -> None:
     rows = []
     for name in (name for name in HEADLINE if name in differences):
         found = differences[name]
-        guessing = [figure(uniform[name]) if name in uniform else ""] if uniform else []
+        guessing = figure(uniform[name]) if name in uniform else ""
         change = f"{found.difference:+.4f}", span(found.interval, "+.4f"), _verdict(name, found)
-        rows.append((name, *guessing, figure(found.reference), figure(found.candidate), *change))
-    headings = ("metric", *(["guessing"] if uniform else []), "reference", "candidate", "change", "95% interval", "")
+        rows.append((name, guessing, figure(found.reference), figure(found.candidate), *change))
+    headings = ("metric", "guessing", "reference", "candidate", "change", "95% interval", "")
     print_table(headings, rows, left=(0, len(headings) - 1))
 
 

@@ -3,11 +3,11 @@
 import math
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kev_mlx.errors import KevError
 from kev_mlx.protocol.encoder import MAX_STATE_TOKENS
-from kev_mlx.settings import UPSTREAM_DTYPES
+from kev_mlx.settings import DtypeName
 
 FINE_TUNING = {"lr": 2e-5, "epochs": 2}  # upstream's advice for a start from a release
 WARM_UP = 0.1  # share of the steps
@@ -37,12 +37,7 @@ class Recipe(BaseModel):
     holdout: float = Field(0.15, gt=0, lt=1)
     max_state: int = Field(4096, ge=1, le=MAX_STATE_TOKENS)
     bits: Literal[4, 6, 8] | None = None  # of the frozen base
-    dtype: Literal["float16", "bfloat16", "float32"] = "float32"  # of the frozen base and its matmuls
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _spell_out(cls, dtype: Any) -> Any:
-        return UPSTREAM_DTYPES.get(dtype, dtype)
+    dtype: DtypeName = "float32"  # of the frozen base and its matmuls
 
     @classmethod
     def parse(cls, **settings: Any) -> Self:

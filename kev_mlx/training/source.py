@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
 from kev_convert import Checkpoint, Manifest, Precision, open_base, open_checkpoint
@@ -13,7 +14,7 @@ from kev_convert.checkpoint import read_release_head
 from kev_convert.console import say
 from kev_convert.digests import sha256
 from kev_convert.formats.config import CONFIG
-from kev_convert.formats.head import DEMO_BASE, pointer_tensors
+from kev_convert.formats.head import DEMO_BASE
 from kev_convert.formats.precision import to_mlx
 from kev_convert.geometry import EMBEDDING
 from kev_convert.resolving import cache_key
@@ -100,10 +101,10 @@ class TrainingSource:
         backbone = Backbone(self.geometry, embedding, weights, recipe.bits)
 
         mx.random.seed(recipe.seed)
-        network = Network(backbone, PointerHead(self.geometry.hidden_size, recipe.head_dim))
         if self.parent:
-            head = pointer_tensors(self.parent.head.tensors)
-            network.head.load_weights([(name, mx.array(tensor)) for name, tensor in head.items()])
+            network = Network(backbone, PointerHead.from_weights(self.parent.head.tensors))
+        else:
+            network = Network(backbone, PointerHead(self.geometry.hidden_size, recipe.head_dim))
         if self.parent and (adapter := self.parent.adapter):
             add_adapters(backbone, adapter.pairs, adapter.rank, adapter.scale, recipe.lora_dropout)
             backbone.update(tree_unflatten(adapter_weights(adapter)))
@@ -125,7 +126,8 @@ class TrainingSource:
         """The network as it stands behind the serving engine, at the starting model's temperature."""
         mx.eval(network.eval().parameters())
         settings, dtype = Settings(cache_states=0), getattr(mx, recipe.dtype)
-        head, route = dict(tree_flatten(network.head.parameters())), choose_route(self.geometry.kernel_shapes(), dtype)
+        head = {name: np.array(tensor) for name, tensor in dict(tree_flatten(network.head.parameters())).items()}
+        route = choose_route(self.geometry.kernel_shapes(), dtype)
         engine = on_mlx_thread(lambda: start_engine(network.backbone, head, dtype, route, settings))
         manifest = Manifest(
             source="", base="", lora=0, release_date="", temperature=self.temperature, dtype=recipe.dtype

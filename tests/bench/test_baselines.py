@@ -52,7 +52,7 @@ def test_pytorch_gives_upstreams_recorded_answers():
 
 def test_pytorchs_process_imports_nothing_that_loads_our_blas():
     with closing(Child()) as child:
-        child.call("kev_bench.two_pass:Reading", [], 0)
+        child.call("kev_bench.two_pass:Readouts", [], 0)
         names = ("numpy", "kev_mlx", "scipy_openblas32")
         loaded = {name: child.call("sys:modules.__contains__", name) for name in names}
     assert loaded == {"numpy": True, "kev_mlx": False, "scipy_openblas32": False}

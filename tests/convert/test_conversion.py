@@ -62,7 +62,7 @@ def test_only_matmul_operands_are_narrowed_and_they_are_rounded_once(dtype, lora
         assert mx.array_equal(array, mx.array(wide.read(name)).astype(array.dtype)), name
     assert isinstance(narrow.embedding(), EmbeddingFile)
     assert narrow.embedding().dtype.name == dtype
-    assert {array.dtype for array in narrow.head().values()} == {mx.float32}
+    assert {array.dtype.name for array in narrow.head_tensors.values()} == {"float32"}
 
 
 def test_projection_biases_take_the_type_of_their_matrix(tmp_path):

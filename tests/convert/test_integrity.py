@@ -14,6 +14,7 @@ from kev_convert import CheckpointError, Converted, digests, embedding
 from kev_convert.errors import ModelChangedError
 from kev_convert.formats.precision import Precision
 from kev_convert.geometry import EMBEDDING
+from kev_mlx import loading
 from kev_mlx.evaluation import fidelity
 from tests.convert.support import edit_json, edit_tensors, zero_some
 from tests.support.golden import probabilities
@@ -96,7 +97,7 @@ def test_zeroed_bytes_are_refused_as_damage(name, cached, lora, tmp_path):
 def test_an_unchanged_model_is_not_hashed_again(lora, tmp_path, monkeypatch):
     folder = lora.convert(tmp_path / "out").folder.rename(tmp_path / "renamed")
     Converted.open(folder)
-    monkeypatch.setattr(digests, "hashlib", None)
+    monkeypatch.setattr(digests, "_BLOCK_BYTES", None)  # so that reading a file to hash it fails
     assert kev_mlx.load(folder).manifest.sha256
 
 
@@ -167,8 +168,8 @@ def test_touching_linking_renaming_or_deleting_a_model_in_use_changes_nothing(li
 
 
 def test_a_model_replaced_while_it_loads_is_refused(live_and_new, monkeypatch):
-    (live, new), head = live_and_new, Converted.head  # the last thing asked for before the weights are read
-    monkeypatch.setattr(Converted, "head", lambda self: (copy_over(new.folder, live.folder), head(self))[1])
+    (live, new), start = live_and_new, loading.start_engine  # which reads the weights
+    monkeypatch.setattr(loading, "start_engine", lambda *given: (copy_over(new.folder, live.folder), start(*given))[1])
     with pytest.raises(ModelChangedError):
         kev_mlx.load(live.folder)
 

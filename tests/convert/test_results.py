@@ -8,7 +8,7 @@ import pytest
 
 import kev_mlx
 from kev_convert.errors import KevError
-from kev_convert.files import ResultFile, ResultKind, new_folder
+from kev_convert.files import ResultFile, ResultKind, new_folder, require_apart
 
 RUN = ResultKind.json("a saved run", "rows", "model")
 EARLIER = '{"model": "a", "rows": []}'
@@ -90,3 +90,12 @@ def test_a_pipe_is_written_and_not_replaced():
     os.close(writing)
     with os.fdopen(reading) as pipe:
         assert pipe.read() == "new"
+
+
+def test_two_outputs_of_one_command_may_not_collide(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "model")
+    require_apart({"--json": tmp_path / "model.json", "--out": tmp_path / "model", "--plot": None})
+    with pytest.raises(KevError, match="--json would overwrite --out: they name the same file"):
+        require_apart({"--json": tmp_path / "link", "--out": tmp_path / "model"})
+    with pytest.raises(KevError, match="--json would overwrite --out: it lies inside"):
+        require_apart({"--out": tmp_path / "model", "--json": tmp_path / "link" / "kev.json"})

@@ -15,7 +15,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.evaluation.questions import question_result
 from kev_mlx.evaluation.saved import read_thresholds
 from kev_mlx.evaluation.threshold import share_interval
-from kev_mlx.records.writing import encode_workbook
+from kev_mlx.records.writing import encode_sheet
 from tests.evaluation.material import EXAMPLES, labelled, random_rows, read_lines, results, write_lines
 
 EXPORT, ROUTING, DRAFT = (EXAMPLES / name for name in ("export.csv", "routing.json", "routing-draft.json"))
@@ -60,7 +60,7 @@ def test_every_format_gives_the_same_figures(run, server):
     rows = read_sheet(EXPORT)[:40]
     header, cells = list(rows[0]), [list(row.values()) for row in rows]
     Path("a.tsv").write_text("\n".join("\t".join(row) for row in [header, *cells]))
-    Path("a.xlsx").write_bytes(encode_workbook(header, cells))
+    Path("a.xlsx").write_bytes(b"".join(encode_sheet("xlsx", header, cells)))
     Path("a.json").write_text(json.dumps(rows, indent=1))
     found = []
     for data in (rows, "a.tsv", "a.xlsx", "a.json", write_lines(Path("a.jsonl"), rows)):

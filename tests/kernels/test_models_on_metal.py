@@ -53,7 +53,7 @@ def mlx_lm_in_bf16(name, cases):
     converted = kev_convert.resolve(str(golden.checkpoint_folder(name)), base=golden.base_folder(name), dtype="float32")
     model, _ = load_model(converted.folder)
     model.set_dtype(mx.bfloat16)
-    head, found = PointerHead.from_weights(converted.head()), []
+    head, found = PointerHead.from_weights(converted.head_tensors), []
     for run in (run for case in cases for run in case["passes"]):
         for branch in run["branches"]:
             hidden = model.language_model.model(mx.array([run["state_ids"] + branch["ids"]]))[0]

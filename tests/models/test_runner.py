@@ -26,7 +26,7 @@ def converted(dtype="float32", name="qwen35-lora"):
 
 def start(route=OPS, dtype="float32"):
     model = converted(dtype)
-    return Runner.start(Backbone.from_converted(model), model.head(), getattr(mx, dtype), route)
+    return Runner.start(Backbone.from_converted(model), model.head_tensors, getattr(mx, dtype), route)
 
 
 @pytest.fixture(params=[OPS, CPU, METAL], ids=["ops", "cpu", "metal"])

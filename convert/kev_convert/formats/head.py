@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +45,6 @@ _RELEASED_SHA256 = {
     "39f4343ccccc65e583bbfff0de0e11bfedb849fcfaaf94b50ac4f2b73bc79c65",  # 0.8b@54f4f877
     "d8f796da36ff7bd7c0fb9496b452139bb7851af4fc82b07b500b682d3f721d6a",  # 4b@485ace87
 }
-Tensor = TypeVar("Tensor")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def head_shapes(head_dim: int, hidden_size: int) -> Shapes:
     return {"q.weight": matrix, "q.bias": bias, "k.weight": matrix, "k.bias": bias}
 
 
-def pointer_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def pointer_tensors(tensors: Mapping[str, Array]) -> dict[str, Array]:
     """A head without its local calibration."""
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(LOCAL)}
 

@@ -4,11 +4,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from kev_convert.errors import CheckpointError
 from kev_convert.files import write_json
 from kev_convert.formats.head import DEMO_BASE, checked_temperature
 from kev_convert.formats.precision import GROUP_SIZE, Precision
-from kev_convert.formats.reading import damaged, read_json
+from kev_convert.formats.reading import damaged, read_versioned, validated
 
 MANIFEST = "kev.json"
 FORMAT_VERSION = 1
@@ -64,24 +66,11 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    from pydantic import TypeAdapter, ValidationError
-
     path = folder / MANIFEST
-    saved = read_json(path)
-    version = saved.get("format_version")
-    if type(version) is not int or version < 1:
-        raise damaged(path, f"format_version is {version!r}")
-    if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} is in format {version}, and this kev-mlx reads up to format {FORMAT_VERSION}. "
-            "Upgrade kev-mlx, or convert the model again from its source."
-        )
+    saved = read_versioned(path, FORMAT_VERSION, "convert the model again from its source")
+    manifest = validated(TypeAdapter(Manifest), saved, path)
     try:
-        manifest = TypeAdapter(Manifest).validate_python(saved)
         Precision(manifest.dtype, manifest.bits)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise damaged(path, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
     except CheckpointError as error:
         raise damaged(path, error) from None
     checked_temperature(manifest.temperature, path)

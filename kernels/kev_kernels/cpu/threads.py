@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-Task = TypeVar("Task")
+T = TypeVar("T")
 
 _blas = ThreadpoolController().select(user_api="blas")
 # As many as the BLAS would use, so OPENBLAS_NUM_THREADS and the process's CPU affinity both apply.
@@ -27,7 +27,7 @@ def slices(length: int, shortest: int, rounds: int = 1) -> list[slice]:
     return [slice(length * part // parts, length * (part + 1) // parts) for part in range(parts)]
 
 
-def in_parallel(work: Callable[[Task], object], tasks: Sequence[Task]) -> None:
+def in_parallel(work: Callable[[T], object], tasks: Sequence[T]) -> None:
     """The calling thread takes tasks too, so it never waits for a thread that has not started."""
     remaining = iter(tasks)
 

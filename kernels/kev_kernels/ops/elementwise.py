@@ -11,15 +11,15 @@ from kev_kernels.device import on_gpu
 from kev_kernels.route import Rope
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
-def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def fused(function: Callable[Arguments, T]) -> Callable[Arguments, T]:
     """Compile a function for any number of rows, on a GPU. On the CPU that costs a C++ build and gains nothing."""
-    compiled: Callable[Arguments, Result] = mx.compile(function, shapeless=True)
+    compiled: Callable[Arguments, T] = mx.compile(function, shapeless=True)
 
     @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
         return (compiled if on_gpu() else function)(*args, **kwargs)
 
     return call

@@ -9,14 +9,14 @@ from typing import Any
 import httpx2
 from pydantic import ConfigDict, Field
 
-from kev_mlx.clients.connection import REFUSED, ROUTE, Connection
+from kev_mlx.clients.connection import DEFAULT_MODEL, FINGERPRINT_HEADER, REFUSED, ROUTE, Connection
 from kev_mlx.errors import KevError, Problem, RequestError
 from kev_mlx.protocol.request import Choice, Parsed, Request
 from kev_mlx.text import excerpt
 from kev_server.mcp.descriptions import MAX_ITEMS
 
 CONCURRENCY = 32  # enough to fill a pass with short items
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class DecideArguments(Parsed):
@@ -42,14 +42,14 @@ class Tools:
     model: str | None = None
     local_failure: Callable[[], object] = lambda: None  # why a model in this process gave a 503
 
-    async def decide(self, arguments: Json) -> Json:
+    async def decide(self, arguments: JsonObject) -> JsonObject:
         given = DecideArguments.parse(arguments)
         response = await self._post(given.state, given.questions)
         if not response.is_success:
             raise KevError(_message(response))
         return dict(response.json())
 
-    async def decide_many(self, arguments: Json) -> Json:
+    async def decide_many(self, arguments: JsonObject) -> JsonObject:
         given = DecideManyArguments.parse(arguments)
         rank = _ranking(given)
         responses = await self._post_all(given.items, given.questions)
@@ -76,20 +76,20 @@ class Tools:
             finally:
                 for task in tasks:  # after one has failed, nobody wants the rest
                     task.cancel()
-            if len({response.headers.get("x-kev-fingerprint") for response in responses if response.is_success}) < 2:
+            if len({response.headers.get(FINGERPRINT_HEADER) for response in responses if response.is_success}) < 2:
                 return responses
         raise KevError("The items were answered by different models. Try again when the server has settled on one.")
 
     async def _post(self, state: Any, questions: Any) -> httpx2.Response:
         """An answer, or the refusal of this one request. Raises for a fault that every request would meet."""
-        body = {"model": self.model or "jev-latest", "state": state, "questions": questions}
+        body = {"model": self.model or DEFAULT_MODEL, "state": state, "questions": questions}
         response = await self.server.send("POST", ROUTE, json.dumps(body).encode())
         if response.is_success or response.status_code in REFUSED:
             return response
         raise KevError(str(self.local_failure() or _message(response)))
 
 
-def _ranking(given: DecideManyArguments) -> Callable[[Json], float] | None:
+def _ranking(given: DecideManyArguments) -> Callable[[JsonObject], float] | None:
     """From an item's answers to the figure to sort by. This checks the questions too, before any work."""
     questions = Request.parse({"state": "", "questions": given.questions}).questions
     name, option = given.rank_by, given.rank_option
