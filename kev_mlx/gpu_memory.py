@@ -25,7 +25,7 @@ def wire_weights() -> None:
 
 
 def release_free_memory() -> None:
-    """MLX and malloc each keep what has been freed, to use it again. Call this on the MLX thread."""
+    """Return the memory that MLX and malloc keep for reuse to the system. Call this on the MLX thread."""
     # Building a layer splits the thread's random key, lazily. Nothing evaluates that chain, so each load lengthens it.
     mx.random.seed(0)
     mx.clear_cache()

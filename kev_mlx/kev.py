@@ -100,7 +100,7 @@ class Kev:
         return self.run([self.prepare_permute(request)])[0].permute_response()
 
     def transport(self) -> "InProcessTransport":
-        """For `TypeSafeClient(api_key="…", transport=kev.transport())` and the async client: no server, no socket."""
+        """A transport that runs the SDKs in this process: `TypeSafeClient(api_key="…", transport=kev.transport())`."""
         from kev_server.transport import InProcessTransport
 
         return InProcessTransport(self)

@@ -124,7 +124,7 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 def start_engine(
     backbone: Backbone, head: Mapping[str, Floats], dtype: mx.Dtype, route: Route, settings: Settings
 ) -> Engine:
-    """Call this on the MLX thread."""
+    """Read the weights, warm up, and size the prefix cache. Call this on the MLX thread."""
     runner = Runner.start(backbone, head, dtype, route)
     spare = cache_capacity(mx.get_active_memory())
     capacity = spare if settings.cache_mb is None else int(settings.cache_mb * 2**20)

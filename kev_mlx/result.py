@@ -77,7 +77,7 @@ class Result:
 
     @cached_property
     def probabilities(self) -> dict[str, list[float]]:
-        """Unrounded, and averaged over each question's orders."""
+        """Each question's probabilities, unrounded and averaged over its orders."""
         return {name: (p.sum(0) / len(p)).tolist() for name, p in self._by_order().items()}
 
     @property

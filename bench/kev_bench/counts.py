@@ -29,7 +29,7 @@ MEMORY = 2**36  # assumed, so that what the cache keeps does not depend on the m
 
 
 def count(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, Counts]]:
-    """By workload, then by engine."""
+    """The counts by workload, then by engine. They are traced in a child process."""
     with closing(Child()) as child:
         child.call("kev_bench.tracing:pretend_metal")
         counts: dict[str, dict[str, Counts]] = child.call("kev_bench.counts:count_here", geometry, workloads)
@@ -37,7 +37,7 @@ def count(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, C
 
 
 def count_here(geometry: Geometry, workloads: Sequence[str]) -> dict[str, dict[str, Counts]]:
-    """Only after `tracing.pretend_metal`."""
+    """Count in this process. Call `tracing.pretend_metal` first."""
     kev_convert.usable_memory = lambda: MEMORY
     model = BenchModel.with_weights(on_mlx_thread(lambda: _no_weights(geometry)), geometry, "float16")
     ours, on_ops, baseline = KevMlx(model, METAL), KevMlx(model, OPS), mlx_lm_baseline(model, "bfloat16")

@@ -15,7 +15,7 @@ READOUT_ROWS_ONLY = ("q_proj", "o_proj", "out_proj", "gate_proj", "up_proj", "do
 
 
 def products(runner: Runner, pass_rows: Sequence[int], readouts: int) -> list[list[Product]]:
-    """Layer by layer for each pass, and then all the read-out rows at once."""
+    """The matmuls to time, in groups: each layer of each pass, and then those of the read-out rows."""
     layers = runner.backbone.layers
     whole: list[list[tuple[nn.Module, int]]] = [[] for _ in layers]
     cut: list[Product] = []
@@ -31,7 +31,7 @@ def products(runner: Runner, pass_rows: Sequence[int], readouts: int) -> list[li
 
 
 def floor_seconds(runner: Runner, pass_rows: Sequence[int], readouts: int) -> float:
-    """Where our route has its own way to multiply, the faster of that and MLX's."""
+    """Time the matmuls alone. If our route has its own way to multiply, take the faster of that and MLX's."""
     projects = dict.fromkeys([runner.route.project, OPS.project])  # MLX's last, because its threads go on spinning
     return min(_seconds(runner, project, pass_rows, readouts) for project in projects)
 

@@ -82,7 +82,7 @@ class Graph:
         return [] if node.kind in VIEWS else [Launch(node.kind, (node.kind not in MATMULS) * sum(read + written))]
 
     def fused_launches(self) -> list[Launch]:
-        """As `mx.compile` would run it: an element-wise operation joins a kernel that holds all of its readers."""
+        """The launches under `mx.compile`, where an element-wise operation joins the kernel of all its readers."""
         readers: dict[str, list[tuple[int, int]]] = defaultdict(list)  # each one's kernel, and its depth there
         kernels: dict[int, list[Operation]] = defaultdict(list)
         launches = []

@@ -40,7 +40,7 @@ class LlamaCpp:
         self._file = file
 
     def seconds(self, tokens: int) -> float:
-        """One run after a warm-up, without the time to load the model."""
+        """Time one run after a warm-up, without the time to load the model."""
         [nanoseconds] = self._run(tokens)["samples_ns"]
         return float(nanoseconds) / 1e9
 

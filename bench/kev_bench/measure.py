@@ -35,7 +35,7 @@ class Measurement(NamedTuple):
 
 
 def time_call(kev: Kev, contender: Contender, requests: Sequence[RequestBody]) -> Measurement:
-    """From text to responses. `kev` tokenizes and builds the responses, and `contender` computes the logits."""
+    """Time a call from text to responses. `kev` tokenizes and responds, and `contender` computes the logits."""
     before = on_mlx_thread(_reset_peak)
     began = time.perf_counter()
     prepared = [kev.prepare(request) for request in requests]

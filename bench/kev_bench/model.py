@@ -73,7 +73,7 @@ class BenchModel:
         return replace(self, geometry=geometry, weights={k: v for k, v in self.weights.items() if k in wanted})
 
     def numpy_weights(self) -> Iterator[tuple[str, NDArray[np.float32]]]:
-        """One at a time, for an engine in another process."""
+        """The weights in fp32, one at a time, for an engine in another process."""
 
         def widen(array: mx.array) -> NDArray[np.float32]:
             return np.array(array.astype(mx.float32))

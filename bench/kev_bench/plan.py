@@ -142,7 +142,7 @@ def _baselines(options: BenchOptions, precision: Precision, notes: list[str]) ->
 
 
 def _workloads(options: BenchOptions, name: str, plan: BenchPlan) -> Sequence[str]:
-    """By default the long workloads run on a GPU alone, and there on the first size or on those that were named."""
+    """The workloads for one size. By default the long ones run only on a GPU, on the first size or the named ones."""
     if options.workloads or (on_gpu() and (options.sizes or not plan.models)):
         return options.workloads or list(WORKLOADS)
     others = ", ".join(workload for workload in WORKLOADS if workload not in SHORT_WORKLOADS)
@@ -157,7 +157,7 @@ def _memory_with_baselines(geometry: Geometry, precision: Precision, baselines: 
 
 
 def _generation(size: str, layers: int | None) -> tuple[ModelPlan, ModelPlan]:
-    """Both cut to the same share of their depths, which differ: the least share that gives `layers` whole layers."""
+    """A model and its predecessor, cut to the same share of their depths: the least that keeps `layers` layers."""
     new, old = (RELEASES[name].geometry for name in (size, PREDECESSORS[size]))
     depths = len(new.layer_types), len(old.layer_types)
     parts = gcd(depths[0] // LAYER_PERIOD, depths[1])

@@ -178,7 +178,7 @@ def _scaling(scaling: Scaling) -> Iterator[str]:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Columns in which every entry starts with a digit are set to the right."""
+    """A Markdown table. Columns in which every entry starts with a digit are right-aligned."""
     body = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
     columns = []
     for name, *cells in zip(header, *body, strict=True):

@@ -26,19 +26,19 @@ REQUESTS = 21
 
 
 def measure_startup(model: Converted) -> Startup:
-    """The first-run check must already be on record, as it is once an engine of these dimensions has started."""
+    """Time starting and serving. An engine of these dimensions must have started before, to do the first-run check."""
     ready, reading = [], []
     for _ in range(STARTS):
         began = time.time()
-        ready.append(1000 * (_printed_by(PRINT_WHEN_LOADED, model) - began))
-        reading.append(1000 * _printed_by(PRINT_READING_SECONDS, model))
+        ready.append(1000 * (_run_script(PRINT_WHEN_LOADED, model) - began))
+        reading.append(1000 * _run_script(PRINT_READING_SECONDS, model))
     overhead, protocol = _serving_overhead(model)
     return Startup(
         ready_ms=median(ready), reading_ms=median(reading), serving_overhead_ms=overhead, protocol_ms=protocol
     )
 
 
-def _printed_by(script: str, model: Converted) -> float:
+def _run_script(script: str, model: Converted) -> float:
     command = [sys.executable, "-P", "-c", script, str(model.folder), model.manifest.dtype]
     child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if child.returncode:
@@ -47,7 +47,7 @@ def _printed_by(script: str, model: Converted) -> float:
 
 
 def _serving_overhead(model: Converted) -> tuple[float, float]:
-    """From sending a request to having its answer, less the model's time; and the protocol's part of that."""
+    """The median round trip less the model's time, and the part of that spent tokenizing and responding."""
     overheads, protocols = [], []
     with (
         ServerProcess("--model", model.folder, "--dtype", model.manifest.dtype) as server,

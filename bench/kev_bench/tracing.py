@@ -49,7 +49,7 @@ def _kernel_outputs(*, output_shapes: list[list[int]], output_dtypes: list[mx.Dt
 
 
 def _call_kernel(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """One launch, which reads each input and writes each output once."""
+    """Record the call as one launch, which reads each input and writes each output once."""
     inputs, results = _arrays([arguments, keywords]), function(*arguments, **keywords)
     outputs = _arrays(results)
     launch = Launch(name, sum(array.nbytes for array in {id(x): x for x in inputs + outputs}.values()))

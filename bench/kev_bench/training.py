@@ -115,7 +115,7 @@ def _theirs(model: BenchModel, example: TrainingExample, repeats: int, at_once: 
 def _time(
     network: Network, model: BenchModel, examples: list[TrainingExample], batch: int, repeats: int, recompute: bool
 ) -> StepTimes:
-    """Each step is all of `examples`. The first is not timed."""
+    """Time steps that each take all of `examples`. The first step is not timed."""
     settings = {"batch": batch, "accum": len(examples), "epochs": 1 + repeats, "dtype": model.manifest.dtype}
     recipe = UNCHANGED.model_copy(update=settings)
     mx.eval(network)

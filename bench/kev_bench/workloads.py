@@ -41,7 +41,7 @@ class RandomTexts:
         return self.words(tokens - 1)  # the encoder puts a delimiter first
 
     def choices(self, *lengths: int) -> Questions:
-        """One of each length, in tokens. Each has three options of two words, and eight delimiters."""
+        """A choice question of each length, in tokens. Each has three options of two words, and eight delimiters."""
         return {
             f"q{index}": {
                 "type": "choice",
@@ -112,5 +112,5 @@ SHORT_WORKLOADS = ("ticket", "standard", "repeat")
 
 
 def calls_of(workload: str, tokenizer: Tokenizer, vary: bool = False) -> Iterator[Sequence[RequestBody]]:
-    """Endless, and the same in every run. Without `vary`, every call has the workload's nominal lengths."""
+    """The workload's endless, seeded calls. Without `vary`, every call has the nominal lengths."""
     return WORKLOADS[workload].calls(RandomTexts(tokenizer, workload, vary))

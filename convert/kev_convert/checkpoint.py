@@ -74,7 +74,7 @@ class Checkpoint:
         return sha256(self.folder / HEAD), sha256(self.folder / ADAPTER_WEIGHTS) if self.adapter else None
 
     def files(self) -> list[Path]:
-        """Those that a copy must be no more readable than."""
+        """The paths whose permissions a copy must not exceed."""
         return [self.folder, self.folder / HEAD]
 
     def _base_origin(self, head: Head) -> Origin:

@@ -29,7 +29,7 @@ def fetch_converted(origin: Origin) -> Converted:
 
 
 def choose_precision(source: Source | None, dtype: str | None, bits: int | None) -> Precision:
-    """What was asked for; else what a converted source has; else the platform's default."""
+    """The precision that was asked for, or else a converted source's own, or else the platform's default."""
     if not isinstance(source, Converted):
         return Precision(dtype or default_dtype(), bits)
     own = source.manifest

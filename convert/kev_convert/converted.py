@@ -97,7 +97,7 @@ class Converted:
             raise ModelChangedError(f"{self.folder} changed while it was being read. Try again when it is whole.")
 
     def files(self) -> list[Path]:
-        """Those that a copy must be no more readable than."""
+        """The paths whose permissions a copy must not exceed."""
         return [self.folder, self.folder / HEAD_TENSORS]
 
     def tokenizer(self) -> Tokenizer:

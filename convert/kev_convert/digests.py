@@ -16,7 +16,7 @@ _BLOCK_BYTES = 2**20
 
 
 class FileVersion(NamedTuple):
-    """Differs after any write to a file: `cp -p` can keep the modification time, but not the change time."""
+    """A file's status, which any write changes: `cp -p` can keep the modification time, but not the change time."""
 
     inode: int
     size: int

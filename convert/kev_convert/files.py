@@ -53,7 +53,7 @@ class ResultFile:
         self._require_replaceable()
 
     def write(self, content: bytes | str) -> None:
-        """If this fails, an earlier result is still whole."""
+        """Replace the file. If this fails, an earlier result is still whole."""
         data = content.encode() if isinstance(content, str) else content
         self._require_replaceable()
         try:
@@ -64,7 +64,7 @@ class ResultFile:
 
     @property
     def _is_stream(self) -> bool:
-        """Such as /dev/stdout, which must not be replaced even when it leads to a file."""
+        """Whether it is a pipe or a device. /dev/stdout must not be replaced even when it leads to a file."""
         return self.path.parent in (Path("/dev"), Path("/dev/fd")) or self.path.is_fifo()
 
     def _require_replaceable(self) -> None:

@@ -58,7 +58,7 @@ def convert(
     clear_abandoned(out.resolve().parent)
     key = cache_key(model, base)
     source: Source | None = _find(key, dtype, bits) or _already_converted(key)
-    source = source or _open_if_room(model, key, out, dtype, bits, check_memory)
+    source = source or _open_if_it_fits(model, key, out, dtype, bits, check_memory)
     precision = choose_precision(source, dtype, bits)
     if check_memory:
         require_memory(model, source.geometry, precision)
@@ -71,7 +71,7 @@ def convert(
 
 
 def open_source(model: str, *, base: Path | None = None) -> Source:
-    """What a conversion of this model reads: its `read` gives the merged weights in fp32, unless it is quantized."""
+    """The weights that a conversion starts from. Their `read` gives them merged and in fp32, unless quantized."""
     key = cache_key(model, base)
     return _already_converted(key) or _open(key, open_origin(key.location))
 
@@ -158,7 +158,7 @@ def _open(key: CacheKey, origin: Origin) -> Source:
 def _convert_into_cache(model: str, key: CacheKey, dtype: str | None, bits: int | None) -> Converted:
     source: Source | None = _already_converted(key)
     if source is None:
-        source = _open_if_room(model, key, key.entry(PUBLISHED), dtype, bits)
+        source = _open_if_it_fits(model, key, key.entry(PUBLISHED), dtype, bits)
         if isinstance(source, Converted):  # copy it out of the Hub's cache, which users clear
             source = _store(model, key, source, source.manifest.precision, key.entry(PUBLISHED))
             if found := _find(key, dtype, bits):
@@ -168,7 +168,7 @@ def _convert_into_cache(model: str, key: CacheKey, dtype: str | None, bits: int 
     return _store(model, key, source, precision, key.entry(precision))
 
 
-def _open_if_room(
+def _open_if_it_fits(
     model: str, key: CacheKey, out: Path, dtype: str | None, bits: int | None, check_memory: bool = True
 ) -> Source:
     """Opening a converted model on the Hub downloads all of it, so first check from its small files that it fits."""

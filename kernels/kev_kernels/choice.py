@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_route(shapes: Sequence[KernelShape], dtype: mx.Dtype) -> Route:
-    """For a model whose matmuls are in `dtype`. A call in any other type or shape was not checked, and runs on ops."""
+    """The route for a model whose matmuls are in `dtype`. Calls of another type or shape are unchecked, and use ops."""
     if not on_gpu() and not _ops_wanted():
         return CPU
     judged = zip(shapes, verdicts(shapes, dtype), strict=False)

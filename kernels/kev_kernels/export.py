@@ -16,7 +16,7 @@ MLX_HEADERS = Path(mx.__file__).with_name("include")
 
 
 def kernel_sources(shapes: Iterable[KernelShape]) -> dict[str, str]:
-    """By name, every variant that a request can reach at these shapes in any type. Each text is self-contained."""
+    """The self-contained text of every variant that a request can reach at these shapes in any type, by name."""
     prelude = _with_includes("mlx/backend/metal/kernels/utils.h", set())  # MLX puts it before every custom kernel
     calls = (call_on(tree, shape, dtype) for shape in shapes for dtype in TOLERANCES for tree in edge_case_trees())
     return {name: prelude + source for call in calls for name, source in variants(call).items()}

@@ -22,7 +22,7 @@ ENOUGH_SECONDS = 1.0  # for timing one class
 
 
 def edge_case_trees() -> list[Tree]:
-    """Together they make MLX compile every variant of a kernel for one shape and type."""
+    """Trees that together make MLX compile every variant of a kernel for one shape and type."""
     unkept = segment(17)
     mixed = [*request([33, 2], [1, 7, 9]), *request([3], [8], prefix(31, 6)), unkept, segment(2, unkept)]
     return [Tree([segment(1)]), Tree(mixed), Tree(request([], [3], prefix(2 * attention.KEYS_PER_PART + 5)))]
@@ -45,7 +45,7 @@ def typical_trees(shape: KernelShape) -> dict[str, Tree]:
 
 
 def examine(shape: KernelShape, dtype: mx.Dtype) -> dict[str, Timing]:
-    """Raises `ValueError` for a kernel that is wrong, as MLX does for one that needs too many threads."""
+    """Check a kernel, then time it on each class of pass. Raises `ValueError` if it is wrong or cannot be launched."""
     if (isinstance(shape, DeltaShape) and not delta.supports(shape)) or (
         isinstance(shape, AttentionShape) and not attention.supports(shape)
     ):
@@ -78,7 +78,7 @@ def _time(call: KernelCall) -> Timing:
 
 
 def _milliseconds(call: KernelCall, route: Route) -> float:
-    """For one call in a chain. As in a real pass, Python builds each call while the GPU runs the one before."""
+    """The time of one call in a chain. As in a real pass, Python builds each call while the GPU runs the last."""
     start = time.perf_counter()
     for _ in range(CHAINED_CALLS):
         outputs = call.run(route)

@@ -117,7 +117,7 @@ def _delta_call(tree: Tree, shape: DeltaShape, dtype: mx.Dtype) -> DeltaCall:
 
 
 def segment(length: int, parent: Segment | Prefix | None = None, *, keep: bool = False) -> Segment:
-    """Its tokens are zeros, since no kernel reads them. Unless kept, it is read out in its middle and at its end."""
+    """A segment of zeros, since no kernel reads tokens. Unless kept, it is read out in its middle and at its end."""
     readouts = () if keep else sorted({length // 2, length - 1})
     return Segment(np.zeros(length, np.int32), parent, readouts, keep)
 

@@ -85,7 +85,7 @@ def _as_text(cell: Any) -> Any:
 
 
 def _fields(table: Table) -> dict[str, dict[str, None]]:
-    """Those of every question in the input, in the order of first use."""
+    """The output fields of each question in the input, in the order of first use."""
     asked = (record.questions for record in table.good_records())
     fields: dict[str, dict[str, None]] = {}
     for questions in [table.questions] if table.questions else asked:

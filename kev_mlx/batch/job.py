@@ -49,7 +49,7 @@ class BatchJob:
             self.write(b"")
 
     def write(self, piece: bytes) -> None:
-        """The first piece of a run replaces the earlier output. The journal is always ahead of the file."""
+        """Append to the output, after noting the piece in the journal. A run's first piece replaces the old output."""
         if self._file is None:
             self._file = self._closing.enter_context(self._out.open("wb"))
             self.journal.forget_pieces()
@@ -63,7 +63,7 @@ class BatchJob:
         return self._out.exists() and self._out.stat().st_size > 0
 
     def _earlier(self) -> dict[str, Any]:
-        """Deleting the output starts a job again."""
+        """The job of the earlier run, if its output is still there. Deleting the output starts a job again."""
         path = self._job_file.path
         return read_object(path) if self._out.exists() and path.exists() and path.stat().st_size else {}
 
@@ -84,13 +84,13 @@ class BatchJob:
         if changed:
             self.journal.forget_answers()
         if self._begun:
-            self._take_over(earlier, job, client)
+            self._require_replaceable_output(earlier, job, client)
         self.journal.commit()
         self._job_file.write(json.dumps(job, indent=2) + "\n")
         self._out.touch()
         restrict(self._out, self._sources)
 
-    def _take_over(self, earlier: dict[str, Any], job: dict[str, Any], client: Client) -> None:
+    def _require_replaceable_output(self, earlier: dict[str, Any], job: dict[str, Any], client: Client) -> None:
         """Refuse an output whose replacement would lose something."""
         with self._out.open("rb") as file:
             if "format" in earlier:

@@ -38,7 +38,7 @@ class Journal:
         self.mark_earlier()
 
     def mark_earlier(self) -> None:
-        """What is here now counts as the work of earlier runs."""
+        """Count every answer stored so far as the work of an earlier run."""
         self.earlier: int = self._database.execute("SELECT coalesce(max(rowid), 0) FROM answers").fetchone()[0]
 
     def find(self, request: str) -> dict[str, Any] | None:

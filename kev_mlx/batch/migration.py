@@ -18,7 +18,7 @@ from kev_mlx.text import printable
 
 
 def read_whole_rows(table: Table, out: Path) -> None:
-    """With no --column, format 1 read every column of a sheet, and only `state` of an object. Its job goes on so."""
+    """Read rows as format 1 did without --column: every column of a sheet, and only the `state` of an object."""
     if table.chose_columns:
         table.whole_rows = bool(table.sheet) and table.state_columns == table.columns
         return
@@ -70,7 +70,7 @@ def import_output(file: BinaryIO, table: Table, journal: Journal, key: Callable[
 
 
 def _pieces(file: BinaryIO, is_csv: bool) -> Iterator[tuple[bytes, bool]]:
-    """Each record, and whether it is whole. In a CSV, a line break within quotes ends nothing."""
+    """Each record's bytes, and whether it is complete. A line break inside a CSV's quotes does not end one."""
     parts, quotes = [], 0
     for line in file:
         parts.append(line)

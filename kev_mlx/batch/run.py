@@ -83,7 +83,7 @@ def _format(out: Path | None, given: str | None) -> str:
 
 
 def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | None]:
-    """Each question's, if the run measured this model on these columns and wordings. None sends all to review."""
+    """Each question's threshold, from a run with this model, columns and wordings. None sends all to review."""
     from kev_mlx.evaluation.saved import read_thresholds
 
     run, found = read_thresholds(path), Thresholds()
@@ -99,7 +99,7 @@ def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | N
 
 
 def _answer(table: Table, client: Client, journal: Journal | None, result: BatchResult) -> Generator[Answered]:
-    """Each row with its outcome, counted."""
+    """Each row with its response or error. Stores new answers in the journal, and keeps the counts in `result`."""
 
     def known(row: Record | BadRow) -> RowResult | None:
         if isinstance(row, BadRow):
@@ -126,7 +126,7 @@ def _answer(table: Table, client: Client, journal: Journal | None, result: Batch
 def _in_order(
     rows: Iterator[Record | BadRow], known: Callable[[Record | BadRow], RowResult | None], client: Client
 ) -> Iterator[tuple[Record | BadRow, RowResult, bool]]:
-    """Only rows with no known outcome go to the client. The others wait their turn, a bounded number at a time."""
+    """Each row in order, its outcome, and whether that is new. Only rows with no known outcome go to the client."""
     waiting: deque[tuple[Record | BadRow, RowResult | None]] = deque()
     more = True
 

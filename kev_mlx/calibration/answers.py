@@ -33,7 +33,7 @@ def collect_answers(client: Client, name: str, records: Sequence[Record], activi
 
 
 def join_answers(parts: Sequence[Answers]) -> Answers:
-    """Those of several files. Rows that only share a position in their files are not of one group."""
+    """Join the answers to several files. Rows at the same position in different files are kept in separate groups."""
     joined = Answers([], [], [])
     for number, part in enumerate(parts):
         joined.served.extend(part.served)

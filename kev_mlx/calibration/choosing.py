@@ -63,7 +63,7 @@ class Calibration:
         return [question.at(self.stored[0]) for question in answers.uncalibrated]
 
     def notes(self, files: Sequence[str]) -> dict[str, Any]:
-        """For the model's `temperature_fit`."""
+        """The `temperature_fit` entry that a calibrated model stores."""
         notes = {
             "data": " and ".join(Path(file).name for file in files),
             "method": self.method,
@@ -111,7 +111,7 @@ def choose_calibration(answers: Answers, one_temperature: bool = False) -> Calib
 
 
 def _duplicates_grouped(questions: Sequence[ScoredQuestion]) -> list[ScoredQuestion]:
-    """Copies of a request share a group, or one would be held out while another is fitted to."""
+    """Put the copies of a request in one group. Otherwise one could be held out while another is fitted to."""
     first: dict[str, ScoredQuestion] = {}
     originals = [first.setdefault(question.digest, question) if question.digest else question for question in questions]
     return [replace(q, group=o.group) if q.source == o.source else q for q, o in zip(questions, originals, strict=True)]

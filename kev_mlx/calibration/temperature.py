@@ -30,7 +30,7 @@ class LogLoss:
 
 
 def fit_temperatures(questions: Sequence[ScoredQuestion], fold_of: Integers) -> tuple[float, list[float]]:
-    """The best for all the questions and, if there are several folds, the best without each fold."""
+    """The best temperature for all the questions and, if there are several folds, the best without each fold."""
     loss = LogLoss(questions)
     losses = np.array([np.bincount(fold_of, loss(temperature)) for temperature in GRID])  # [temperatures, folds]
     others = [np.delete(losses, fold, 1) for fold in range(losses.shape[1]) if fold_of.any()]

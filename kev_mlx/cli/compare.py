@@ -79,15 +79,15 @@ def compare(
         raise KevError("Give one --api-key for each --url ('' for none), so that no server is sent another's key.")
     if not models and (base or dtype or bits or orders):
         raise KevError("--base, --dtype, --bits and --orders are for a local --model.")
-    _share_out("api_key", api_key or [None, *[""] * len(servers)][: len(servers)], servers)
-    _share_out("url_model", url_model, servers)
-    _share_out("base", base, models)
+    _set_on_sides("api_key", api_key or [None, *[""] * len(servers)][: len(servers)], servers)
+    _set_on_sides("url_model", url_model, servers)
+    _set_on_sides("base", base, models)
     sides = recorded + servers + [side | {"dtype": dtype, "bits": bits, "orders": orders} for side in models]
     if two_wordings and len(sides) == 1:
         sides.append(dict(sides[0]))
     if len(sides) != 2:
         raise KevError(f"compare needs two sides, and got {len(sides)}. See kev-mlx compare --help.")
-    _share_out("questions", questions, sides)
+    _set_on_sides("questions", questions, sides)
 
     reference, candidate = cast(list[Side], sides)
     comparison = compare(reference, candidate, data, threshold=threshold, micro=micro, **reading)
@@ -96,8 +96,8 @@ def compare(
         out.write(comparison.to_json())
 
 
-def _share_out(option: str, values: list[Any] | None, sides: Sides) -> None:
-    """One value is for all the sides; otherwise there is one for each."""
+def _set_on_sides(option: str, values: list[Any] | None, sides: Sides) -> None:
+    """Set an option on each side. A single value applies to all of them; otherwise each takes its own."""
     if not values:
         return
     if not sides or len(values) not in (1, len(sides)):

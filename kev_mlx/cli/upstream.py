@@ -32,7 +32,7 @@ class TrainCommand(TyperCommand):
 
 
 def translate(arguments: list[str]) -> list[str]:
-    """Upstream's command line as ours. Any flag may be spelt with underscores."""
+    """Rewrite upstream's command line as ours. Any flag may be spelt with underscores."""
     ours: list[str] = []
     rest = list(arguments)
     while rest:

@@ -32,7 +32,7 @@ class Client(ABC):
         return about | {"checkpoint": self.checkpoint, "settings": self.settings}
 
     def fingerprint_for(self, request: Request) -> str:
-        """That of the model which would answer. A request can name another of a server's models."""
+        """The fingerprint of the model that would answer. A request can name any of a server's models."""
         return self.fingerprint
 
     def respond(self, request: Request) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class Client(ABC):
 
 
 def probabilities_in(response: Any, questions: Mapping[str, RenderedQuestion]) -> dict[str, list[float]]:
-    """From any server's response, in the request's option order. Raises `KevError` if it answers something else."""
+    """Each question's probabilities, in its options' order. Raises `KevError` if the response does not match."""
     answers, found = response.get("answers") if isinstance(response, dict) else None, {}
     for name, question in questions.items():
         if not isinstance(answers, dict) or not isinstance(answer := answers.get(name), dict):

@@ -48,7 +48,7 @@ class Connection:
         await self._client.aclose()
 
     async def send(self, method: str, path: str, body: bytes | None = None) -> httpx2.Response:
-        """The first response that is not worth another try, or the last."""
+        """Send a request, retrying while the failure may be temporary. Returns the last response."""
         attempt = 0
         while True:
             wait, attempt = min(30.0, FIRST_WAIT * 2**attempt), attempt + 1
@@ -77,7 +77,7 @@ def _root(url: str) -> httpx2.URL:
 
 
 def _asked_wait(headers: httpx2.Headers) -> float | None:
-    """In seconds. Retry-After may be a number or a date."""
+    """The seconds that the server asks us to wait, if it says. Retry-After may be a number or a date."""
     with suppress(KeyError, ValueError):
         return max(0, float(headers["retry-after-ms"]) / 1000)
     with suppress(KeyError, ValueError):

@@ -51,7 +51,7 @@ class LocalModel(Client):
 
 
 def _reply(result: Result) -> Reply:
-    """Not the whole response: counting its output tokens would cost more than reading and writing the row."""
+    """A reply without the count of output tokens, which would take longer than reading and writing the row."""
     response: dict[str, Any] = {
         "answers": {name: answer.model_dump() for name, answer in result.answers().items()},
         "usage": {"input_tokens": result.prepared.prompt.tokens},

@@ -88,21 +88,21 @@ class RemoteModel(Client):
             self._runner.run(drop_the_rest())
 
     async def _read_cards(self) -> dict[str, dict[str, Any]]:
-        """What the server says of its models, if anything. An unreachable server is found here."""
+        """The server's model cards by name, if it has any. Raises `KevError` if it cannot be reached."""
         response = await self._send("GET", "/v1/models", None)
         with suppress(ValueError, LookupError, TypeError):
             return {card["name"]: dict(card) for card in response.json()["models"]}
         return {}
 
     def _fingerprint(self, name: str, card: dict[str, Any]) -> str:
-        """Ours give one. Of another server, all that its card says is the best that can be had."""
+        """The card's own fingerprint, which kev-mlx servers give, or else a digest of its identifying fields."""
         return str(card.get("fingerprint") or digest([self._url, name, _fields(card, *IDENTIFYING)]))
 
     def _model_for(self, request: Request) -> str:
         return self._model or (request.model if "model" in request.model_fields_set else DEFAULT_MODEL)
 
     def _body(self, request: Request) -> bytes:
-        """Only the protocol's fields: labels and notes stay on this machine."""
+        """The JSON to send. It has only the protocol's fields, so labels and notes stay on this machine."""
         render(request.state, ("state",))
         questions = {name: {"type": q.type} | q.model_dump(exclude_unset=True) for name, q in request.questions.items()}
         body = {"model": self._model_for(request), "state": request.state, "questions": questions}

@@ -54,7 +54,7 @@ class PrefixCache:
             self._entries[point.key] = entry
 
     def store(self, key: bytes, prefix: Prefix, state_length: int, shared: bool = False) -> None:
-        """`shared` means that two states have this prefix in common, which counts as its first use."""
+        """Keep a snapshot if there is room. `shared` means that two states have it in common, which counts as a hit."""
         if (old := self._entries.get(key)) and old.prefix.serves(prefix.depth, prefix.sums):
             return
         now = self._clock()
@@ -79,7 +79,7 @@ class PrefixCache:
         return candidates[SNAPSHOTS_PER_STATE - 2 :]
 
     def _fit(self, entries: Iterable[PrefixEntry], share: float = 1.0) -> tuple[set[PrefixEntry], int]:
-        """As many of the entries as a share of the cache has room for, in the order given, and their bytes."""
+        """Take entries in the order given until `share` of the cache is full. Returns them and their bytes."""
         kept: set[PrefixEntry] = set()
         blocks: set[KVBlock] = set()
         total = 0

@@ -229,7 +229,7 @@ class Engine:
             self._retry_with_more_memory(jobs)
 
     def _retry_in_fp32(self, jobs: list[Job]) -> None:
-        """Each job runs alone. An infinity spreads to other jobs' rows through the mask, so the culprit is unknown."""
+        """Rerun each job alone in fp32. An infinity spreads to other jobs' rows, so the one at fault is unknown."""
         if len(jobs) == 1 and jobs[0].use_fp32:
             jobs[0].end(ModelError("The model's numbers overflowed even in float32. Its weights may be damaged."))
             return

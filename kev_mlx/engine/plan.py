@@ -67,7 +67,7 @@ class PassPlan:
         return self.settings.pass_tokens - self.rows
 
     def can_share(self, job: Job) -> bool:
-        """All jobs of a pass run the same layers and pool the same ones."""
+        """Whether the job runs and pools the same layers as the jobs already in the pass."""
         return not self.parts or job.prompt.pooling == self.parts[0].job.prompt.pooling
 
     def fits(self, job: Job) -> bool:
@@ -186,7 +186,7 @@ class PassPlan:
         return segment
 
     def _shared_length(self, job: Job, start: ResumePoint) -> int:
-        """How long a start the state shares with a known one, or 0 if a snapshot there would save little."""
+        """The length of the prefix that the state shares with a known one, or 0 if a snapshot there saves little."""
         reused = job.outcome.cached_tokens + start.length - job.progress.state.length
         shortest = max(start.length + 1, reused + MIN_SHARED_TOKENS)
         lead = job.key[: shortest * TOKEN_BYTES]

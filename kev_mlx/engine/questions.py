@@ -34,7 +34,7 @@ def pooling_task(prompt: Prompt) -> Task:
 
 
 def plan_tasks(branches: dict[bytes, Branch]) -> list[Task]:
-    """Sorted by their tokens, so that branches that begin alike lie together."""
+    """A task for each branch, sorted by tokens so that branches with a common prefix are adjacent."""
     ordered = sorted(branches.items(), key=lambda item: item[1].tokens.tobytes())
     # A beginning ends before the first read-out row, so that each branch computes its own.
     beginnings = [tokens[: readouts[0]] for _, (tokens, readouts) in ordered]

@@ -107,7 +107,7 @@ class Runner:
 
     @_raising_memory_error()
     def logits(self, readouts: Floats, option_counts: Sequence[int]) -> list[Floats]:
-        """Separate from `run`, because a long question's read-outs come from several passes."""
+        """Each question's logits. Separate from `run`, since a long question's read-outs span several passes."""
         logits = self.head(mx.array(readouts), option_counts, self.route)
         mx.eval(logits)  # numpy would evaluate it too, but could not pass on an error
         return np.split(np.array(logits), np.cumsum(option_counts[:-1], dtype=int))
@@ -164,5 +164,5 @@ def _running_sums(tree: Tree, own_sums: Mapping[int, Floats]) -> dict[Segment | 
 
 @fused
 def _all_finite(array: mx.array) -> mx.array:
-    """NaN fails the comparison too. Unfused, `mx.isfinite` makes three times as many passes."""
+    """Whether no value is infinite or NaN. `mx.isfinite` would make three times as many passes over the array."""
     return (mx.abs(array) < mx.inf).all()

@@ -31,7 +31,7 @@ class Scheduler:
         return [*self._short, *self._long]
 
     def next_pass(self) -> PassPlan | None:
-        """Jobs stay queued until their future is done, whether answered, failed or cancelled."""
+        """Plan the next pass, if any job waits. A job stays queued until it is answered, failed or cancelled."""
         while (short := _first_waiting(self._short, 1)) and not self._new_plan().fits(short[0]):
             self._long.append(self._short.popleft())  # its prefix was evicted while it waited
         long = _first_waiting(self._long, LONG_WINDOW)

@@ -14,7 +14,7 @@ from kev_mlx.text import excerpt
 def answer_records(
     client: Client, name: str, records: Sequence[Record], activity: str = "Answering"
 ) -> list[ScoredQuestion]:
-    """Score every question. A record that cannot be answered is an error, before any runs if it can be seen."""
+    """Answer and score every question. All records are checked before any runs, and any failure is an error."""
     prepared = map_records(name, records, lambda record: client.prepare(record.request))
     replies = with_results(name, records, client.answer(prepared), f"{activity} {len(records):,} requests")
     return [one for record, reply in replies for one in score_reply(record, reply, client.temperature)]

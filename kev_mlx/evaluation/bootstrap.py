@@ -43,13 +43,13 @@ def estimate(scored: Sequence[ScoredQuestion], statistics: Sequence[Statistic]) 
 def paired_differences(
     reference: Sequence[ScoredQuestion], candidate: Sequence[ScoredQuestion], *, macro: bool = True
 ) -> dict[str, Difference]:
-    """For each metric that both runs have: as the mean over tasks or, without `macro`, pooled over all questions."""
+    """The change in each metric that both runs have: averaged over tasks with `macro`, and otherwise pooled."""
     reference, candidate = paired(reference, candidate)
     return differences(reference, *map(over_tasks if macro else overall, (reference, candidate)))
 
 
 def differences(reference: Sequence[ScoredQuestion], before: Statistic, after: Statistic) -> dict[str, Difference]:
-    """Between one statistic of the reference's questions and the same statistic of their pairs."""
+    """The change from `before` to `after`, with an interval. Both see the same resamples of the paired questions."""
 
     def change(weights: Doubles) -> Values:
         old = before(weights)

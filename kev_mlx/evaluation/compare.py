@@ -10,7 +10,7 @@ from kev_mlx.clients.client import Client, Reply
 from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import answer_records, identify, score_reply
-from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides, only_new
+from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides, unseen
 from kev_mlx.evaluation.pairing import paired
 from kev_mlx.evaluation.saved import read_run
 from kev_mlx.evaluation.scored import ScoredQuestion, score_probabilities
@@ -59,10 +59,10 @@ def compare(
     datasets = [] if data is None else _read_for_both(data, *readings, labelled_only=any(answered))
     if datasets:
         seen = frozenset(found for side in answered if side for found in side.seen)
-        asked = [side.scored if side else _as_guesses(own) for side, own in zip(answered, datasets, strict=True)]
-        paired(*(only_new(scored, seen) for scored in asked))  # refuses sides that differ before a model runs
+        asked = [side.scored if side else _uniform_answers(own) for side, own in zip(answered, datasets, strict=True)]
+        paired(*(unseen(scored, seen) for scored in asked))  # refuses sides that differ before a model runs
         if saved := answered[0]:  # its lines are those of the file as it was
-            renumbered = paired(only_new(_as_guesses(datasets[0]), seen), only_new(saved.scored, seen))[1]
+            renumbered = paired(unseen(_uniform_answers(datasets[0]), seen), unseen(saved.scored, seen))[1]
             answered[0] = saved._replace(scored=renumbered)
 
     with ExitStack() as opened:
@@ -87,7 +87,7 @@ def _read_for_both(data: Data, first: ReadOptions, second: ReadOptions, *, label
 
 
 def _model_side(client: Client, dataset: Dataset, note: str) -> AnsweredSide:
-    only_new(dataset, client.seen.all)  # refuses before the work if there are none
+    unseen(dataset, client.seen.all)  # refuses before the work if there are none
     scored, identity = answer_records(client, dataset.name, dataset), identify(client, dataset)
     return AnsweredSide(identity["model"] + note, scored, identity["fingerprint"], identity["demo"], client.seen.all)
 
@@ -119,7 +119,7 @@ def _recorded_side(answers: str | Path, dataset: Dataset) -> AnsweredSide:
     return AnsweredSide(f"{name} ({listed(models)})" if models else name, scored)
 
 
-def _as_guesses(dataset: Dataset) -> list[ScoredQuestion]:
+def _uniform_answers(dataset: Dataset) -> list[ScoredQuestion]:
     """The questions answered uniformly, so that they can be paired before any model runs."""
     return [
         one

@@ -16,7 +16,7 @@ from kev_mlx.evaluation.pairing import is_reworded, paired
 from kev_mlx.evaluation.questions import OptionResult, common_type, option_results
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.records.record import Record
-from kev_mlx.records.seen import Digests, matching
+from kev_mlx.records.seen import Digests, seen_digests
 
 COMPARISON = ResultKind.json("a comparison", "reference", "candidate", "agreement")
 NOT_OFFERED = OptionResult(0, 0, 0, None, None)
@@ -37,7 +37,7 @@ class OptionChange:
 
     @property
     def gain(self) -> int:
-        """In right answers, among the rows with this label."""
+        """How many more of the rows with this label the candidate gets right."""
         return self.candidate.right - self.reference.right
 
 
@@ -85,7 +85,7 @@ def compare_sides(
     records: Sequence[Record] = (),
 ) -> Comparison:
     sides, seen = (reference.scored, candidate.scored), reference.seen | candidate.seen
-    first, second = paired(*(only_new(side, seen) for side in sides))
+    first, second = paired(*(unseen(side, seen) for side in sides))
     pairs = list(zip(first, second, strict=True))
     largest = largest_disagreements(pairs)
     lines = {found.line for found in largest}
@@ -98,7 +98,7 @@ def compare_sides(
         overall=agreement(pairs, threshold),
         by_question={name: agreement([pairs[index] for index in at], threshold) for name, at in _questions(first)},
         largest_disagreements=largest,
-        seen=max(len({one.line for one in side if matching(seen, one)}) for side in sides),
+        seen=max(len({one.line for one in side if seen_digests(seen, one)}) for side in sides),
         states={record.line: record.state_text for record in records if record.line in lines},
     )
     if not (counted := [(a, b) for a, b in pairs if a.label is not None and a.headline]):
@@ -115,9 +115,9 @@ def compare_sides(
     )
 
 
-def only_new(items: Sequence[RecordOrQuestion], seen: Digests) -> list[RecordOrQuestion]:
-    """Those records or scored questions that no model has learned from."""
-    if not (new := [item for item in items if not matching(seen, item)]):
+def unseen(items: Sequence[RecordOrQuestion], seen: Digests) -> list[RecordOrQuestion]:
+    """The records or scored questions that no model has learned from. Raises `KevError` if there are none."""
+    if not (new := [item for item in items if not seen_digests(seen, item)]):
         raise KevError("One of the models was trained, calibrated or fitted on every row. Compare them on other rows.")
     return new
 

@@ -20,7 +20,7 @@ from kev_mlx.evaluation.summary import Evaluation, summarize
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.records import Data
 from kev_mlx.records.dataset import Dataset, read_labelled
-from kev_mlx.records.seen import join_digests, learned_by, matching, without_seen
+from kev_mlx.records.seen import join_digests, learned_by, seen_digests, without_seen
 
 
 def evaluate(
@@ -75,14 +75,14 @@ def evaluate(
                 unlabelled=dataset.unlabelled,
                 skipped=dataset.skipped + dataset.empty,
                 seen=len(given) - len(dataset),
-                seen_digests=join_digests(frozenset(found for record in given for found in matching(seen, record))),
+                seen_digests=join_digests(frozenset(found for record in given for found in seen_digests(seen, record))),
                 order_check=check_order(ask_again, headline_only(dataset), scored, order_check),
                 rows=scored,
             )
     run.error_budget = error_budget or run.error_budget
     run.groups = {name: list(members) for name, members in (groups or run.groups).items()}
     evaluation = summarize(run, dataset, sources)
-    with lock.spend() if lock and locked else nullcontext():
+    with lock.record_read() if lock and locked else nullcontext():
         if out:
             out.write(evaluation.to_json())
     return evaluation

@@ -27,7 +27,7 @@ from kev_mlx.protocol.request import Request
 
 
 def shipped_requests() -> list[dict[str, Any]]:
-    """Model-written and unlabelled. Many are ambiguous on purpose: a confident answer hides an error."""
+    """The requests of the check: model-written, unlabelled, and often ambiguous, since a sure answer hides errors."""
     lines = files("kev_mlx.evaluation").joinpath("fidelity_requests.jsonl").read_bytes().splitlines()
     return [json.loads(line) for line in lines]
 

@@ -13,7 +13,7 @@ from kev_mlx.records.record import digest
 
 
 class ReadLock:
-    """Follows content, not names: a renamed, reordered or resaved file is the same test, at any precision."""
+    """Records a checkpoint's read of a test. It goes by content, so renaming or resaving the file changes nothing."""
 
     def __init__(self, client: Client, dataset: Dataset) -> None:
         self._model, self._data = client.name, dataset.name
@@ -25,7 +25,7 @@ class ReadLock:
             raise self._refusal()
 
     @contextmanager
-    def spend(self) -> Iterator[None]:
+    def record_read(self) -> Iterator[None]:
         """Note the read, and take the note back if the block fails. Of two runs that overlap, only one enters."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -58,7 +58,7 @@ def question_result(scored: Sequence[ScoredQuestion], unlabelled: int, error_bud
 
 
 def common_type(scored: Sequence[ScoredQuestion]) -> str:
-    """Rows that are whole requests can ask different things under one id."""
+    """The questions' type, or "mixed": rows that are whole requests can ask different things under one id."""
     return scored[0].type if all(one.type == scored[0].type for one in scored) else "mixed"
 
 

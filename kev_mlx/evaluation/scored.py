@@ -103,7 +103,7 @@ def score_probabilities(
 
 
 def score_logits(record: Record, logits: Mapping[str, ArrayLike], temperature: float = 1.0) -> list[ScoredQuestion]:
-    """The same from each question's logits at temperature 1, [options] or [orders, options]."""
+    """Score each of the record's questions from its logits at temperature 1, [options] or [orders, options]."""
     raw = {name: np.atleast_2d(np.asarray(values, np.float64)) for name, values in logits.items()}
     probabilities = {name: softmax(values / temperature).mean(0).tolist() for name, values in raw.items()}
     scored = score_probabilities(record, probabilities, temperature)

@@ -48,7 +48,7 @@ class Evaluation:
 
     @cached_property
     def records(self) -> dict[int, Record]:
-        """By line."""
+        """The records by line number."""
         return {record.line: record for record in self.dataset or ()}
 
     @property

@@ -97,7 +97,7 @@ class CoverageCurve(NamedTuple):
 
 
 def coverage_curve(scored: Sequence[ScoredQuestion]) -> CoverageCurve:
-    """Over the probabilities as responses round them, since those are what a threshold is applied to."""
+    """The curve over the rounded probabilities, since a threshold is applied to what a response holds."""
     sent = np.array([max(round_probabilities(one.keys, one.probabilities).values()) for one in scored])
     correct = np.array([one.correct for one in scored], float)
     return CoverageCurve.of(sent, correct, _groups(scored))
@@ -156,7 +156,7 @@ def _labels_needed(curve: CoverageCurve, index: int, budget: float) -> LabelsNee
 
 
 def _groups(scored: Sequence[ScoredQuestion]) -> list[tuple[str, str]]:
-    """Exports overlap, and a row that is there twice is no further evidence. With no id, only its content shows it."""
+    """A key for each answer's group. Duplicate rows are no further evidence, and are found by id or else content."""
     return [(one.source, own_id(one.group) or own_id(one.id) or one.digest or one.group) for one in scored]
 
 

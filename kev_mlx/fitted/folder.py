@@ -46,8 +46,8 @@ class Fit(NamedTuple):
     fitted_on: str = ""  # digests of the rows that it and its larger model have learned from
 
 
-def wording(question: RenderedQuestion) -> Hashable:
-    """Equal for two questions that differ only in a choice's order. The order of a score's levels is their meaning."""
+def question_key(question: RenderedQuestion) -> Hashable:
+    """A key for the question, which ignores the order of a choice's options but not of a score's levels."""
     options = zip(question.keys, question.options, strict=True)
     return question.type, question.instruction, frozenset(options)
 
@@ -86,7 +86,7 @@ def read_fit(folder: Path) -> tuple[Fit, str]:
 
 
 def parent_fingerprint(model: Converted) -> str:
-    """Of all that decides a model's logits, at any precision: its weights, and any local calibration in its head."""
+    """A digest of the model's weights and of any local calibration in its head. It is the same at any precision."""
     return _sha256(
         model.lineage.encode() + b"".join(tensor.tobytes() for _, tensor in sorted(model.head_tensors.items()))
     )
@@ -120,7 +120,7 @@ def _is_whole(fitted: FittedQuestion, fit: Fit) -> bool:
 
 
 def _described(value: Any, tensors: dict[str, Floats]) -> Any:
-    """As JSON. Each array goes into `tensors`, once however often it is used, and leaves its name behind."""
+    """The value as JSON. Each array is stored once in `tensors`, and replaced by its name there."""
     if isinstance(value, np.ndarray):
         name = hashlib.sha256(repr(value.shape).encode() + value.tobytes()).hexdigest()[:16]
         tensors[name] = value.copy(order="C")

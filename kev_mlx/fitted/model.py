@@ -13,7 +13,7 @@ import numpy as np
 from kev_mlx.arrays import Doubles
 from kev_mlx.engine import Engine, Outcome
 from kev_mlx.engine.futures import then
-from kev_mlx.fitted.folder import Fit, FittedQuestion, wording
+from kev_mlx.fitted.folder import Fit, FittedQuestion, question_key
 from kev_mlx.fitted.readouts import Chain, ModelStage, confidence, model_features
 from kev_mlx.kev import Kev
 from kev_mlx.protocol.encoder import Branch, Pooling, Prompt
@@ -62,7 +62,7 @@ class FittedKev(Kev):
         manifest, weights = replace(parent.manifest, source=name), hashlib.sha256(identity.encode()).hexdigest()
         super().__init__(manifest, parent.settings, parent.encoder, parent.engine, weights, parent.calibration)
         self.fit, self.fit_fingerprint, self._models = fit, fingerprint, models
-        self._known = {wording(fitted.question): _known(fitted, models) for fitted in fit.questions}
+        self._known = {question_key(fitted.question): _known(fitted, models) for fitted in fit.questions}
         blocks = max((len(chain.shortcut.readout.weights) for _, chain in fit.questions if chain.shortcut), default=0)
         self._shortcut_pooling = Pooling(fit.parent.pooled_depths[:blocks], state_only=True)
 
@@ -100,7 +100,7 @@ class FittedKev(Kev):
         self, request: Request, questions: dict[str, RenderedQuestion], orders: dict[str, list[list[int]]]
     ) -> FittedRequest:
         prompt = super()._prepared(request, questions, orders).prompt
-        known = {name: found for name, question in questions.items() if (found := self._known.get(wording(question)))}
+        known = {name: fitted for name, q in questions.items() if (fitted := self._known.get(question_key(q)))}
         larger_prompt = None
         if doubtful := {name: questions[name] for name in known if known[name].chain.larger}:
             larger_prompt = self._models[-1].encoder.encode(request.state, doubtful)
@@ -111,13 +111,13 @@ class FittedKev(Kev):
         """Yields each pass that the request needs, and is sent its outcome."""
         if not isinstance(request, FittedRequest):
             request = self._prepared(request.request, request.questions, request.orders)
-        answers = _AnswersSoFar(request, self.temperature)
+        answers = _PartialAnswers(request, self.temperature)
         yield from self._try_shortcuts(request, answers)
         yield from self._ask_parent(request, answers)
         yield from self._ask_larger(request, answers)
         return FittedResult(request, answers.cost, self.temperature, None, answers.stages, answers.logits)
 
-    def _try_shortcuts(self, request: FittedRequest, answers: "_AnswersSoFar") -> Generator[_NextPass, Outcome, None]:
+    def _try_shortcuts(self, request: FittedRequest, answers: "_PartialAnswers") -> Generator[_NextPass, Outcome, None]:
         shortcuts = {
             name: shortcut
             for name, known in request.known.items()
@@ -131,10 +131,10 @@ class FittedKev(Kev):
         assert outcome.state_means is not None
         for name, shortcut in shortcuts.items():
             if shortcut.accepts(outcome.state_means, logits := shortcut.readout(outcome.state_means)):
-                answers.give(name, logits, "shortcut")
+                answers.add(name, logits, "shortcut")
 
-    def _ask_parent(self, request: FittedRequest, answers: "_AnswersSoFar") -> Generator[_NextPass, Outcome, None]:
-        """One pass for the fitted questions that are left, and for all the others as the request has them."""
+    def _ask_parent(self, request: FittedRequest, answers: "_PartialAnswers") -> Generator[_NextPass, Outcome, None]:
+        """Run the parent once, on the fitted questions that are still open and on all the unfitted ones."""
         stages = {name: stage for name, known in answers.open_questions() if (stage := known.chain.parent)}
         others = {name: orders for name, orders in request.orders.items() if name not in request.known}
         if not stages and not others:
@@ -146,7 +146,7 @@ class FittedKev(Kev):
         for name in others:
             answers.logits[name], answers.stages[name] = result.logits[name], "parent"
 
-    def _ask_larger(self, request: FittedRequest, answers: "_AnswersSoFar") -> Generator[_NextPass, Outcome, None]:
+    def _ask_larger(self, request: FittedRequest, answers: "_PartialAnswers") -> Generator[_NextPass, Outcome, None]:
         stages = {name: stage for name, known in answers.open_questions() if (stage := known.chain.larger)}
         if stages and request.larger_prompt:
             yield from self._ask(1, request, replace(request.larger_prompt, branches=[]), {}, stages, answers)
@@ -158,7 +158,7 @@ class FittedKev(Kev):
         prompt: Prompt,
         orders: dict[str, list[list[int]]],
         stages: Mapping[str, ModelStage],
-        answers: "_AnswersSoFar",
+        answers: "_PartialAnswers",
     ) -> Generator[_NextPass, Outcome, Result]:
         """Add fitted questions to a prompt for the parent (0) or the larger model (1), and keep its sure answers."""
         model, reference = self._models[number], self.fit.larger if number and self.fit.larger else self.fit.parent
@@ -175,13 +175,13 @@ class FittedKev(Kev):
             features = model_features(outcome.state_means, hidden[1])
             logits = stage.logits(features, result.logits[name][0] / reference.temperature)
             if confidence(logits) >= stage.threshold:
-                answers.give(name, logits, "escalated" if number else "fitted" if stage.correction else "parent")
+                answers.add(name, logits, "escalated" if number else "fitted" if stage.correction else "parent")
         return result
 
 
 @dataclass
-class _AnswersSoFar:
-    """One request's, so far."""
+class _PartialAnswers:
+    """The answers that one request has had from the stages so far."""
 
     request: FittedRequest
     temperature: float
@@ -192,8 +192,8 @@ class _AnswersSoFar:
     def open_questions(self) -> list[tuple[str, _KnownQuestion]]:
         return [(name, known) for name, known in self.request.known.items() if name not in self.stages]
 
-    def give(self, name: str, logits: Doubles, stage: Stage) -> None:
-        """`logits` are calibrated already, so they undo the temperature that the result will apply."""
+    def add(self, name: str, logits: Doubles, stage: Stage) -> None:
+        """Store an answer. `logits` are calibrated already, so undo the temperature that the result will apply."""
         positions = [self.request.known[name].positions[key] for key in self.request.questions[name].keys]
         self.logits[name] = np.repeat(logits[None, positions] * self.temperature, len(self.request.orders[name]), 0)
         self.stages[name] = stage

@@ -70,7 +70,7 @@ class Examples:
         tolerance: float,
         risk: float,
     ) -> float | None:
-        """For a stage that gives `logits` where it is sure, in a chain that would `otherwise` give others."""
+        """The lowest safe threshold for a stage that gives `logits` when sure, and leaves the rest to `otherwise`."""
         tested = self.tested
         harm, harm_otherwise = (self.harm(each, reference)[tested] for each in (logits, otherwise))
         truth, groups = self.truth(reference)[tested], self.split.subset(tested).groups
@@ -97,7 +97,7 @@ class ChosenChain:
 
 
 def choose_models(examples: Examples, tolerance: float, larger_cost: float = 1.0) -> ChosenChain:
-    """Correct each model, and pass the parent's doubts to the larger, which takes `larger_cost` times the work."""
+    """Correct each model, and escalate the parent's unsure rows to the larger, at `larger_cost` times the work."""
     no_rows = np.zeros(len(examples.rows), bool)
     parent, logits = _corrected(examples, examples.parent)
     if examples.larger is None:

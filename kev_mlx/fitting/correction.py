@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from kev_kernels.tree import Floats
 from kev_mlx.arrays import Doubles, Integers
 from kev_mlx.fitted.readouts import Readout
-from kev_mlx.fitting.regression import Split, calibrated, fit_probes, fit_scale
+from kev_mlx.fitting.regression import Split, calibrate_probes, fit_probes, fit_scale
 
 FEWEST_ROWS = 20
 FEWEST_FOR_HIDDEN_STATES = 40  # with fewer, they win by luck as often as by merit
@@ -24,14 +24,14 @@ class Correction(NamedTuple):
 
 
 def fit_correction(features: Floats, logits: Doubles, labels: Integers, split: Split) -> Correction:
-    """`features` [N, B, H] and the model's `logits` [N, K], at its own temperature, are those of labelled rows."""
+    """The best correction for labelled rows' `features` [N, B, H] and `logits` [N, K], at the model's temperature."""
     best = Correction(None, logits)
     if split.group_count < FEWEST_ROWS or len(np.unique(split.folds)) < 2:
         return best
     one_hot = np.eye(logits.shape[1])[labels]
     candidates = [fit_scale(logits, labels, split, features.shape[-1])]
     if split.group_count >= FEWEST_FOR_HIDDEN_STATES:
-        candidates.append(calibrated(fit_probes(features, [one_hot], split)[0], labels, split, logits))
+        candidates.append(calibrate_probes(fit_probes(features, [one_hot], split)[0], labels, split, logits))
     for candidate in candidates:
         change = log_softmax(candidate.held_out, axis=1) - log_softmax(best.held_out, axis=1)
         gains = split.group_means((change * one_hot).sum(1))

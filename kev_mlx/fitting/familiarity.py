@@ -13,7 +13,7 @@ POWER_ITERATIONS = 4
 
 
 def fit_familiarity(state_means: Floats, split: Split) -> tuple[Familiarity, Mask]:
-    """From `state_means` [N, depths, H]. Also says which of the rows are familiar to a fit without them."""
+    """Fit to `state_means` [N, depths, H]. Also returns which rows are familiar when they are held out."""
     states, novelty = state_means[:, FAMILIARITY_BLOCK], np.empty((len(state_means), 2), np.float32)
     rank = max(1, min(MOST_DIRECTIONS, *(size // 4 for size in states.shape)))
     for held in split.held_out():
@@ -23,7 +23,7 @@ def fit_familiarity(state_means: Floats, split: Split) -> tuple[Familiarity, Mas
 
 
 def _principal_directions(states: Floats, rank: int) -> Familiarity:
-    """By power iteration: only their span matters, and a full decomposition is slow at a real hidden size."""
+    """Find them by power iteration: only their span matters, and a full decomposition is slow at real sizes."""
     mean, spread = states.mean(0), standard_spread(states)
     standard = (states - mean) / spread
     directions = np.random.default_rng(0).standard_normal((len(mean), rank), np.float32)

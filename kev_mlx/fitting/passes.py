@@ -43,7 +43,7 @@ class ModelPass:
         self.requests = map_records(data, self._records, lambda record: kev.prepare(record.request, orders=1))
 
     def outputs(self, *, logged: bool = False) -> list[ModelOutputs]:
-        """For each question, in the order of the states. If `logged`, only the states run, and the logs answer."""
+        """Each question's outputs, in the order of the states. If `logged`, the logits come from logged responses."""
         logits = [self._logged_logits(question) if logged else [] for question in self._questions]
         decide_rows: list[list[np.ndarray]] = [[] for _ in self._questions]
         state_means = np.empty((len(self.requests), len(self.depths), self._hidden), np.float32)
@@ -60,7 +60,7 @@ class ModelPass:
         return [ModelOutputs(state_means, *map(np.array, pair)) for pair in zip(decide_rows, logits, strict=True)]
 
     def seconds_a_row(self, depth: int | None = None) -> float:
-        """Timed on a sample, with empty caches: for the state alone through `depth` layers, or for whole requests."""
+        """Time a sample with empty caches: the state alone through `depth` layers, or else whole requests."""
         count = min(TIMED_ROWS, max(FEWEST_TIMED_ROWS, len(self.requests) // 10))
         pooling = Pooling(self.depths[: self.depths.index(depth) + 1], True) if depth else Pooling(self.depths)
         spaced = self.requests[:: len(self.requests) // count][:count]
@@ -80,7 +80,7 @@ class ModelPass:
 
 
 def distinct_states(questions: Sequence[RepeatedQuestion]) -> dict[str, DistinctState]:
-    """By their text. Also puts each question's own states in this order."""
+    """The distinct states, by their text. Also sorts each question's own states into this order."""
     states: dict[str, DistinctState] = {}
     for number, question in enumerate(questions):
         for text, occurrence in question.by_state.items():

@@ -71,18 +71,18 @@ class _Blend(NamedTuple):
 def fit_scale(logits: Doubles, labels: Integers, split: Split, hidden: int) -> Candidate:
     """A temperature alone."""
     nothing = Probe(np.zeros((0, hidden, logits.shape[1])), np.zeros(logits.shape[1]), np.zeros_like(logits))
-    return calibrated([nothing], labels, split, logits)
+    return calibrate_probes([nothing], labels, split, logits)
 
 
 def fit_probes(features: Floats, targets: Sequence[Doubles], split: Split) -> list[list[Probe]]:
-    """For each question's targets [N, K], a probe on `features` [N, B, H] at each penalty. They share the solving."""
+    """For each question's targets [N, K], a probe on `features` [N, B, H] at each penalty, all solved together."""
     probes, stops = list(_ridge(features, np.hstack(targets), split)), np.cumsum([each.shape[1] for each in targets])
     return [
         [Probe(*(part[..., start:stop] for part in probe)) for probe in probes] for start, stop in pairwise([0, *stops])
     ]
 
 
-def calibrated(probes: list[Probe], labels: Integers, split: Split, logits: Doubles | None = None) -> Candidate:
+def calibrate_probes(probes: list[Probe], labels: Integers, split: Split, logits: Doubles | None = None) -> Candidate:
     """The best of the probes, scaled to fit the labels beside the model's `logits`, if it has run."""
     logits = np.zeros_like(probes[0].held_out) if logits is None else logits
     blends = [_blend(logits, probe.held_out, labels) for probe in probes]

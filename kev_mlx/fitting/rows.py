@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kev_convert.console import say
 from kev_mlx.errors import KevError
-from kev_mlx.fitted.folder import wording
+from kev_mlx.fitted.folder import question_key
 from kev_mlx.fitting.correction import FEWEST_ROWS
 from kev_mlx.protocol.render import RenderedQuestion
 from kev_mlx.protocol.request import Question
@@ -30,7 +30,7 @@ class Occurrence(NamedTuple):
 
 @dataclass
 class RepeatedQuestion:
-    """As its first record has it."""
+    """A question that many records ask, in the form that its first record has."""
 
     name: str
     question: Question
@@ -50,7 +50,7 @@ def repeated_questions(dataset: Dataset, *, labelled_only: bool) -> list[Repeate
         state = record.state_text
         for name, rendered in record.questions.items():
             new = RepeatedQuestion(name, record.request.questions[name], rendered)
-            by_state = found.setdefault(wording(rendered), new).by_state
+            by_state = found.setdefault(question_key(rendered), new).by_state
             if (twin := by_state.get(state)) and twin.record is record:
                 _require_same_label(dataset.name, twin, Occurrence(record, name))
             if name in record.labels and (state not in by_state or by_state[state].label is None):
@@ -68,7 +68,7 @@ def repeated_questions(dataset: Dataset, *, labelled_only: bool) -> list[Repeate
     if rare := len(found) - len(questions):
         say(f"Left out {rare:,} of {len(found):,} questions, which fewer than {FEWEST_ROWS} {rows} ask.")
     for question in questions:
-        _keep_a_sample(question)
+        _limit_rows(question)
     return questions
 
 
@@ -79,8 +79,8 @@ def _require_same_label(data: str, first: Occurrence, second: Occurrence) -> Non
         raise KevError(at_line(data, first.record.line, f"{cause} instructions."))
 
 
-def _keep_a_sample(question: RepeatedQuestion) -> None:
-    """Labelled rows first. Questions about the same states keep the same ones."""
+def _limit_rows(question: RepeatedQuestion) -> None:
+    """Keep at most `MOST_ROWS` states, labelled ones first. Questions about the same states keep the same ones."""
     if len(states := list(question.by_state)) > MOST_ROWS:
         say(
             f"Using a random {MOST_ROWS:,} of the {len(states):,} rows that ask {question.name!r}, labelled ones first."

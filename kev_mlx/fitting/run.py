@@ -31,7 +31,7 @@ from kev_mlx.loading import default_model
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import read_records
-from kev_mlx.records.seen import digests_of, join_digests, learned_by, matching, without_seen
+from kev_mlx.records.seen import digests_of, join_digests, learned_by, seen_digests, without_seen
 
 SAVED_SUMMARY = ResultKind.json("a fit's figures", "shortcut_depth", "questions")
 
@@ -79,7 +79,7 @@ def fit(
             raise KevError("--escalate names the model that is being fitted. Name a larger one.")
         # One temperature cannot tell rows apart, so only a local calibration's rows count as seen.
         seen = frozenset().union(*(each.seen.all if each.kev.calibration else each.seen.trained for each in models))
-        if any(matching(seen, record) for record in dataset):
+        if any(seen_digests(seen, record) for record in dataset):
             dataset = without_seen(dataset, seen, learned_by("the model"))
             questions = repeated_questions(dataset, labelled_only=not (fast or escalate))
         states = distinct_states(questions)

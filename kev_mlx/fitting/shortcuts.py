@@ -12,7 +12,7 @@ from kev_mlx.fitted.readouts import Familiarity, Shortcut, confidence
 from kev_mlx.fitting.chains import ChosenChain, Examples, work_by_stage
 from kev_mlx.fitting.correction import FEWEST_ROWS
 from kev_mlx.fitting.familiarity import fit_familiarity
-from kev_mlx.fitting.regression import Candidate, calibrated, fit_probes
+from kev_mlx.fitting.regression import Candidate, calibrate_probes, fit_probes
 from kev_mlx.fitting.tolerance import RISK, fewest_rows
 from kev_mlx.protocol.response import DECIMALS
 
@@ -29,9 +29,9 @@ def add_shortcuts(
     tolerance: float,
     larger_cost: float = 1.0,
 ) -> list[ChosenChain]:
-    """At the one depth that leaves the least work, if any saves enough. Questions share the state's pass."""
+    """Add shortcuts at the depth that leaves the least work, if one saves enough. All questions use one depth."""
     candidates = [list(choices) for _ in depths[1:]]
-    for numbers in _sharing_rows(questions, rows_for_a_shortcut(tolerance, len(depths))):
+    for numbers in _group_by_rows(questions, rows_for_a_shortcut(tolerance, len(depths))):
         found = _shortcuts([(questions[number], choices[number]) for number in numbers], len(depths), tolerance)
         for candidate, at_depth in zip(candidates, found, strict=True):
             for number, chosen in zip(numbers, at_depth, strict=True):
@@ -49,7 +49,7 @@ def rows_for_a_shortcut(tolerance: float, depths: int) -> int:
     return max(FEWEST_ROWS, fewest_rows(tolerance, RISK / (depths - 1)))
 
 
-def _sharing_rows(questions: Sequence[Examples], fewest: int) -> list[list[int]]:
+def _group_by_rows(questions: Sequence[Examples], fewest: int) -> list[list[int]]:
     """The numbers of the questions that have enough rows, grouped where those are the same rows."""
     found = defaultdict(list)
     for number, examples in enumerate(questions):
@@ -73,7 +73,7 @@ def _shortcuts(
         for (examples, chosen), probes in zip(
             questions, fit_probes(state_means[:, :blocks], targets, split), strict=True
         ):
-            candidate = calibrated(probes, examples.truth(chosen.reference)[examples.tested], split)
+            candidate = calibrate_probes(probes, examples.truth(chosen.reference)[examples.tested], split)
             at_depth.append(_with_shortcut(examples, chosen, candidate, familiarity, familiar, tolerance, risk))
         yield at_depth
 

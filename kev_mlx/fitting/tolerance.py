@@ -45,7 +45,7 @@ def lowest_safe_threshold(
 
 
 def fewest_rows(tolerance: float, risk: float = RISK) -> int:
-    """With fewer, even a stage that harms none of them cannot be shown to be safe."""
+    """The fewest rows on which a stage can be shown to be safe, even if it harms none of them."""
     return math.ceil(NormalDist().inv_cdf(risk) ** 2 * (1 - tolerance) / tolerance)
 
 

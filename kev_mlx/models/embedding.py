@@ -32,7 +32,7 @@ class DiskEmbedding:
         return mx.array(rows.astype(np.float32, copy=False))
 
     def prefetch(self, tokens: Indices) -> None:
-        """Call it from any thread."""
+        """Read the rows of these tokens into memory. Any thread may call this."""
         tokens = tokens[:PREFETCH_TOKENS]
         missing = tokens[self._tokens[tokens % CACHED_ROWS] != tokens]
         if missing.size:

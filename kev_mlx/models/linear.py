@@ -20,6 +20,6 @@ class QuantizedLinear(nn.QuantizedLinear):
 
 
 def _in_fp32(layer: nn.Module, x: mx.array) -> mx.array:
-    """As a GPU does it: the products are summed in fp32, and the result is rounded to the input's type."""
+    """Apply the layer as a GPU does: sum the products in fp32, and round the result to the input's type."""
     y = x.astype(mx.float32) @ dense_weight(layer).T
     return (y + layer.bias if "bias" in layer else y).astype(x.dtype)

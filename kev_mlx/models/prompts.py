@@ -7,7 +7,7 @@ from kev_mlx.protocol.encoder import Prompt
 
 
 def prompt_tree(prompts: Sequence[Prompt]) -> Tree:
-    """Each state is a trunk, computed once for all of its questions."""
+    """A tree in which each state is a trunk, computed once for all of its questions."""
     segments = []
     for prompt in prompts:
         trunk = Segment(prompt.state)

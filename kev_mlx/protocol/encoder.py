@@ -99,7 +99,7 @@ class Encoder:
         return render(with_date_facts(state, text), ("state",)) if self._date_facts else text
 
     def count_tokens(self, text: str) -> int:
-        """Quick for a response's JSON: each digit is a token of its own, and the text between numbers recurs."""
+        """Count the tokens of a response's JSON. Each digit is one token, and the text between numbers is cached."""
         count = 0
         for match in THROUGH_DIGITS.finditer(text):
             words, digits = match.groups()
@@ -150,7 +150,7 @@ class Encoder:
 
 
 def _escaped(text: str) -> str:
-    """So that no text can forge a delimiter."""
+    """The text with its control tokens altered, so that it cannot forge a delimiter."""
     return CONTROL_TOKEN.sub(r"<¦\1¦>", text) if "<|" in text else text
 
 

@@ -10,7 +10,7 @@ WORD_END = re.compile(r"(?<=[0-9])|(?<=[^\W_])(?=[ \n,.，。])")
 
 
 def pieces(text: str) -> Iterator[str]:
-    """Cuts at the ends of words. Only after `LONGEST_PIECE` characters with none may a cut change a token."""
+    """Cut the text at the ends of words. A cut can change a token only in a word longer than `LONGEST_PIECE`."""
     start = 0
     while start < len(text):
         found = WORD_END.search(text, start + PIECE, start + LONGEST_PIECE)

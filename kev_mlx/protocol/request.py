@@ -44,7 +44,7 @@ class Parsed(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_misspelt_fields(cls, data: Any) -> Any:
-        """Ignoring `instruction` would answer an empty question."""
+        """Refuse a likely misspelling. Ignoring `instruction`, for example, would answer an empty question."""
         fields = _field_names(cls)
         if isinstance(data, Mapping) and not data.keys() <= fields.keys():
             unknown = {str(name).lower(): name for name in data if name not in fields and data[name] is not None}
@@ -101,7 +101,7 @@ class Score(Parsed):
     @field_validator("criteria", mode="before")
     @classmethod
     def _ordered(cls, levels: Any) -> Any:
-        """Text would be read a character at a time, and a set in any order."""
+        """Require an array. Text would be read a character at a time, and a set in any order."""
         if isinstance(levels, str | bytes) or not isinstance(levels, Sequence):
             raise PydanticCustomError("list_type", "The levels must be an array, lowest first")
         return levels
@@ -133,7 +133,7 @@ class Request(Parsed):
     @field_validator("questions", mode="before")
     @classmethod
     def _count_first(cls, questions: Any) -> Any:
-        """Pydantic would validate every question before it counted them."""
+        """Count the questions before pydantic validates them, which it would otherwise do first."""
         if isinstance(questions, Mapping) and len(questions) > MAX_QUESTIONS:
             raise PydanticCustomError("too_long", f"{len(questions):,} questions, over the limit of {MAX_QUESTIONS:,}")
         return questions

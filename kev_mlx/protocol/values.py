@@ -25,7 +25,7 @@ def as_json(value: Any, depth: int = 0) -> Any:
     if value is None or kind in (bool, int, float):
         return value
     if kind not in (list, dict):
-        return as_json(_toward_json(value), depth)
+        return as_json(_convert_one_level(value), depth)
     if depth == MAX_DEPTH:
         raise PydanticCustomError("too_deep", f"Nested deeper than the limit of {MAX_DEPTH} levels")
     if kind is list:
@@ -36,8 +36,8 @@ def as_json(value: Any, depth: int = 0) -> Any:
     return value if unchanged else dict(zip(keys, items, strict=True))
 
 
-def _toward_json(value: Any) -> Any:
-    """One step towards JSON. Models, dataclasses, enums and dates come out as the TypeSafe SDK would send them."""
+def _convert_one_level(value: Any) -> Any:
+    """Convert one level. Models, dataclasses, enums and dates come out as the TypeSafe SDK would send them."""
     if isinstance(value, Set | bytes | bytearray):  # a set has no order, and bytes have no encoding
         raise _unreadable(value)
     if isinstance(value, Mapping):

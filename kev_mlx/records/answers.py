@@ -30,7 +30,7 @@ def read_answers(path: Path, dataset: Dataset) -> Dataset:
     wanted: list[Any]
     if any("digest" in line for line in lines):
         found, wanted = {line.get("digest"): line for line in lines}, [record.digest for record in dataset]
-    elif _was_written_for(path, dataset):
+    elif _job_names_input(path, dataset):
         found, wanted = {line.get("line"): line for line in lines}, [record.line for record in dataset]
     else:
         ids = Counter(str(read_id(line)) for line in lines)
@@ -53,7 +53,7 @@ def read_answers(path: Path, dataset: Dataset) -> Dataset:
     return replace(dataset, records=records)
 
 
-def _was_written_for(path: Path, dataset: Dataset) -> bool:
-    """Outputs of format 1 have no digests, but their job names the very file of requests."""
+def _job_names_input(path: Path, dataset: Dataset) -> bool:
+    """Whether the output's job names this very input file. Outputs of format 1 have no digests to pair by."""
     job = read_object(job_file(path)) if job_file(path).exists() else {}
     return job.get("input") in [sha256(file) for file in dataset.files] and job.get("questions") == digest({})

@@ -43,7 +43,7 @@ def read_records(data: Data, **options: Unpack[ReadOptions]) -> Dataset:
 
 
 def read_labelled(data: Data, **options: Unpack[ReadOptions]) -> Dataset:
-    """The same, less the questions that have no label, and the rows that are then left with none."""
+    """`read_records`, without the questions that have no label and the rows that are then left with none."""
     dataset = data if isinstance(data, Dataset) else _read(data, "required", options)
     if not (records := [_labelled_part(record) for record in dataset if record.labels]):
         raise KevError(f"No row of {dataset.name} has a label.")
@@ -72,7 +72,7 @@ def _read(data: Data, use: LabelUse, options: ReadOptions) -> Dataset:
         advice = (
             f"Mend the labels or the options, or leave out {plural(len(unknown), 'row')} with --skip-unknown-labels."
         )
-        refuse_lines(table.name, _once_each(unknown), advice)
+        refuse_lines(table.name, _distinct_errors(unknown), advice)
     if unknown:
         say(f"Left out {plural(len(unknown), 'row')} with a label that is no option.")
     if empty := len(bad) - len(unknown):
@@ -84,7 +84,7 @@ def _read(data: Data, use: LabelUse, options: ReadOptions) -> Dataset:
     return Dataset(table.name, table.files, records, columns, table.delimiter, len(unknown), empty, dict(unlabelled))
 
 
-def _once_each(rows: list[BadRow]) -> list[tuple[int, KevError]]:
+def _distinct_errors(rows: list[BadRow]) -> list[tuple[int, KevError]]:
     """Each different error at its first line, with its count."""
     counts, first = Counter(str(row.error) for row in rows), {str(row.error): row.line for row in reversed(rows)}
     return [

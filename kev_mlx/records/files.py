@@ -38,7 +38,7 @@ class InputFile:
             raise KevError(f"{path} is not a file." if self.path.exists() else f"{path} does not exist.")
 
     def lines(self) -> Iterator[str]:
-        """Only CR and LF end a line, not U+2028."""
+        """The decoded lines. Only CR and LF end one, not U+2028."""
         number = 1
         try:
             with self.path.open(encoding=self.encoding, errors="surrogateescape") as file:

@@ -73,7 +73,7 @@ def new_record(
 def request_labels(
     data: Mapping[str, Any], questions: dict[str, RenderedQuestion], *, required: bool
 ) -> dict[str, Label]:
-    """Each stands beside its question or, as in upstream's typed-decisions files, under `_meta.gold`."""
+    """The labels of a whole request. Each is beside its question or, as in upstream's files, under `_meta.gold`."""
     labels, gold = {}, _meta(data).get("gold")
     for name, question in questions.items():
         where, given = f"questions.{name}", dict(data["questions"][name])

@@ -23,7 +23,7 @@ class ObjectRows:
 
     @classmethod
     def of(cls, items: Iterable[Any]) -> "ObjectRows":
-        """Of dicts, pydantic models or a pandas DataFrame."""
+        """The rows of dicts, pydantic models or a pandas DataFrame."""
         held = list(items.to_dict("records") if hasattr(items, "columns") else items)  # type: ignore[attr-defined]
         return cls([Row(number, _object(_with_text_keys(item))) for number, item in enumerate(held, 1)].__iter__)
 
@@ -32,7 +32,7 @@ class ObjectRows:
         return cls(lambda: (_decoded(number, text) for number, text in enumerate(source.lines(), 1) if text.strip()))
 
     def keys(self) -> Collection[str]:
-        """Of all the objects, in the order of first use."""
+        """The keys of all the objects, in the order of first use."""
         found: dict[str, Any] = {}
         for _, values in self.rows():
             if not isinstance(values, KevError):

@@ -26,7 +26,7 @@ class SeenRows(NamedTuple):
 
     @classmethod
     def from_notes(cls, notes: Any) -> Self:
-        """From a model's `temperature_fit`, which every copy and conversion of it keeps."""
+        """Read them from a model's `temperature_fit`, which every copy and conversion of it keeps."""
         notes = notes if isinstance(notes, Mapping) else {}
         return cls(*(parse_digests(str(notes.get(key, ""))) for key in ("trained_on", "calibrated_on")))
 
@@ -39,7 +39,7 @@ class SeenRows(NamedTuple):
 
 
 def digests_of(records: Iterable[Record]) -> Digests:
-    """Of each record's state, so that it is still known under other ids, labels and wordings."""
+    """A digest of each record's state, by which it is recognised under other ids, labels and wordings."""
     states = {record.digest: record.state_digest for record in records}
     requests = Counter(states.values())
     return frozenset(
@@ -48,14 +48,14 @@ def digests_of(records: Iterable[Record]) -> Digests:
     )
 
 
-def matching(seen: Digests, row: Any) -> Digests:
+def seen_digests(seen: Digests, row: Any) -> Digests:
     """The digests in `seen` that are of this record or scored question. None, if it is new."""
     return seen and seen & {row.state_digest[:DIGEST_LENGTH], row.digest[:DIGEST_LENGTH]}
 
 
 def without_seen(dataset: Dataset, seen: Digests, where: str) -> Dataset:
     """Leave out the seen rows and say so, or refuse if no other is left. `where` names the data they were seen in."""
-    new = [record for record in dataset if not matching(seen, record)]
+    new = [record for record in dataset if not seen_digests(seen, record)]
     reason = f"also in {where}, and a model does better on rows that it has seen"
     if not new:
         raise KevError(f"Every row of {dataset.name} is {reason}. Use other rows.")

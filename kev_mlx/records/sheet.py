@@ -75,7 +75,7 @@ def open_csv(source: InputFile, names: KnownColumns) -> Sheet:
     lines = list(islice(source.lines(), SAMPLE_LINES))
     marks = "\t" if source.suffix == ".tsv" else DELIMITERS
     samples = {mark: [row for row in _split(lines, mark) if not row.error] for mark in marks}
-    delimiter = max(samples, key=lambda mark: _plausibility(samples[mark], names))
+    delimiter = max(samples, key=lambda mark: _delimiter_score(samples[mark], names))
     header = _find_header(source.name, rows := samples[delimiter], names)
     return Sheet(lambda: _split(source.lines(), delimiter), header, header is not rows[0], delimiter)
 
@@ -142,8 +142,8 @@ def _trimmed(values: list[str]) -> list[str]:
     return values
 
 
-def _plausibility(rows: list[SheetRow], names: KnownColumns) -> tuple[int, ...]:
-    """How well a delimiter reads the file: it sets the names apart, and gives many rows one width, a large one."""
+def _delimiter_score(rows: list[SheetRow], names: KnownColumns) -> tuple[int, ...]:
+    """A score for a delimiter. The right one finds the known names, and gives most rows the same, large width."""
     named = max(((names.count(row), len(row.values)) for row in rows[:MOST_TITLE_ROWS]), default=(0, 0))
     widths = Counter(len(row.values) for row in rows if len(row.values) > 1)
     width, count = max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
@@ -163,7 +163,7 @@ def _find_header(name: str, rows: list[SheetRow], names: KnownColumns) -> SheetR
     last_line = wide.line if width > 1 else math.inf
     named = [row for row in rows[:MOST_TITLE_ROWS] if names.count(row) >= (1 if row.line <= last_line else 2)]
     header = max(named, key=lambda row: (names.count(row), min(len(row.values), width)), default=wide)
-    if not (named or names.given or (_heads_one_column(rows) if one_column else _heads_table(header, rows))):
+    if not (named or names.given or (_is_column_header(rows) if one_column else _is_table_header(header, rows))):
         raise KevError(
             f"{name}: cannot tell whether line {header.line} is the header. Name the text's --column, or remove any "
             "lines above the header, name every column and quote text that holds the delimiter."
@@ -171,7 +171,7 @@ def _find_header(name: str, rows: list[SheetRow], names: KnownColumns) -> SheetR
     return header
 
 
-def _heads_table(header: SheetRow, rows: list[SheetRow]) -> bool:
+def _is_table_header(header: SheetRow, rows: list[SheetRow]) -> bool:
     """A title has one cell, and a header has names."""
     if not (above := [row for row in rows if row.line < header.line]):
         # A row of data starts with a number, or has a cell, such as a label, that comes again in its column.
@@ -183,8 +183,8 @@ def _heads_table(header: SheetRow, rows: list[SheetRow]) -> bool:
     return all(COLUMN_NAME.fullmatch(value.strip()) for value in header.values if value.strip())
 
 
-def _heads_one_column(rows: list[SheetRow]) -> bool:
-    """Nothing but its look tells a header from a title or a text: it is like a name, and what follows is not."""
+def _is_column_header(rows: list[SheetRow]) -> bool:
+    """Whether the first cell of a one-column sheet is a header: it looks like a name, and the next ones do not."""
     first, *rest = (row.values[0].strip() for row in rows[:MOST_TITLE_ROWS])
     if not COLUMN_NAME.fullmatch(first) or USUAL_TEXT_COLUMNS.intersection(map(normalized, rest)):
         return False

@@ -165,7 +165,7 @@ class Table:
         return f"{self.name}, line {self.sheet.header.line}: The header" if self.sheet else self.name
 
     def _default_columns(self) -> list[str]:
-        """All but the id and whatever would give an answer away: a label, or a column that `batch` wrote."""
+        """Every column but the id and those that give an answer away: labels, and the columns that `batch` wrote."""
         left_out, asked = {self.id_column, "_meta", *self.label_columns.values()}, {*map(normalized, self.questions)}
         if {"line", "error"} <= {*self.columns}:
             answered = {name.removesuffix(".answer") for name in self.columns if name.endswith(".answer")}

@@ -47,7 +47,7 @@ def _csv_row(values: Iterable[Any], delimiter: str) -> bytes:
 
 
 def safe_cell(text: str) -> str:
-    """With an apostrophe wherever a spreadsheet would start a formula. A number stays a number."""
+    """The text with an apostrophe wherever a spreadsheet would start a formula. A number is unchanged."""
     return text if NUMBER.fullmatch(text) else FORMULA_START.sub("'", text)
 
 
@@ -76,7 +76,7 @@ def require_workbook_fits(rows: int) -> None:
 
 
 def _write_cell(sheet: Any, row: int, column: int, value: Any) -> None:
-    """Never XlsxWriter's `write`, which takes some texts for formulas and links."""
+    """Write a number or a text. XlsxWriter's own `write` would take some texts for formulas and links."""
     if type(value) in (int, float):
         sheet.write_number(row, column, value)
     elif (text := cell_text(value).encode(errors="replace").decode()).startswith("<r>"):

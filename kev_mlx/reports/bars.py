@@ -16,7 +16,7 @@ BAR_WIDTH = 30
 
 
 def print_bars(request: Request, response: dict[str, Any]) -> None:
-    """Of any server's response, so only the probabilities are sure to be there."""
+    """Print any server's response. Only its probabilities are sure to be there."""
     console, questions = Console(highlight=False), render_questions(request.questions)
     for name, probabilities in probabilities_in(response, questions).items():
         question, answer = questions[name], response["answers"][name]
@@ -39,5 +39,5 @@ def print_bars(request: Request, response: dict[str, Any]) -> None:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Neither markup nor a terminal's escape sequences."""
+    """Text that is read neither as markup nor as terminal escape sequences."""
     return Text(printable(text), style)

@@ -29,7 +29,7 @@ SHORT_NAMES = {"confident_error_rate": "conf. err", "coverage_at_5pct_error": "c
 
 
 def percent(share: float | None) -> str:
-    """Never 100% for less than all, nor 0% for more than none."""
+    """A percentage that is never 100% for less than all, nor 0% for more than none."""
     if share is None:
         return "–"
     if share in (0, 1) or 0.01 <= share <= 0.99:
@@ -38,7 +38,7 @@ def percent(share: float | None) -> str:
 
 
 def upper_bound(share: float) -> str:
-    """Rounded up, so that one over the budget never reads as within it."""
+    """A percentage rounded up, so that a bound over the budget never reads as within it."""
     return f"{math.ceil(round(share * 1000, 6)) / 1000:.1%}"
 
 
@@ -53,25 +53,25 @@ def option_name(kind: str, key: str, wording: RenderedQuestion | None = None) ->
 
 
 def shares_options(run: Run, question: str, result: QuestionResult) -> bool:
-    """False where rows have options of their own, as in a quiz, so that figures for each option say nothing."""
+    """Whether the rows have the same options. Where each has its own, as in a quiz, per-option figures say nothing."""
     return question in run.wordings or len(result.options) <= MAX_ROWS
 
 
 def main_metrics(evaluation: Evaluation) -> dict[str, Estimate]:
-    """Those that these questions have."""
+    """The headline metrics that apply to these questions."""
     estimates = evaluation.overall.estimates
     return {name: estimates[name] for name in HEADLINE if estimates[name].value is not None}
 
 
 def main_questions(evaluation: Evaluation) -> dict[str, QuestionResult]:
-    """Those with the most labels."""
+    """The questions with the most labels."""
     results = evaluation.by_question
     largest = sorted(results, key=lambda name: -results[name].labelled)[:MAX_QUESTIONS]
     return {name: result for name, result in results.items() if name in largest}
 
 
 def breakdowns(evaluation: Evaluation) -> dict[str, dict[str, Slice]]:
-    """Without those that only repeat the whole, or the types under their default task names."""
+    """The slices worth showing: not those that repeat the whole, nor tasks that are just the question types."""
     named_tasks = any(one.task != f"custom_{one.type}" for one in evaluation.run.rows)
     return {by: found for by, found in evaluation.slices.items() if len(found) > 1 and (by != "task" or named_tasks)}
 
@@ -165,6 +165,6 @@ def _worse_than_guessing(evaluation: Evaluation) -> list[str]:
 
 
 def _round_up(number: int) -> int:
-    """To two significant digits."""
+    """Round up to two significant digits."""
     step = int(10 ** max(0, len(str(number)) - 2))
     return -(-number // step) * step

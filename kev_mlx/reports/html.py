@@ -74,7 +74,7 @@ def _page(evaluation: Evaluation) -> str:
 
 
 def _main_options(result: QuestionResult) -> list[str]:
-    """Those that are part of the most errors, in the question's order."""
+    """The options that are part of the most errors, in the question's order."""
     options = result.options
     errors = {key: option.labelled + option.answered - 2 * option.right for key, option in options.items()}
     shown = sorted(options, key=lambda key: -errors[key])[:MAX_OPTIONS]
@@ -102,7 +102,7 @@ def _reliability(scored: Sequence[ScoredQuestion]) -> list[Bin]:
 
 
 def _first_lines(state: str) -> str:
-    """With an ellipsis if there is more."""
+    """The start of a state, with an ellipsis if there is more."""
     lines = state[:STATE_CHARACTERS].splitlines()
     is_cut = len(state) > STATE_CHARACTERS or len(lines) > STATE_LINES
     return "\n".join(map(printable, lines[:STATE_LINES])) + ("…" if is_cut else "")

@@ -15,7 +15,7 @@ def print_models() -> None:
         if kept := [entry.folder.name for entry in entries if entry.key == key]:
             status = "ready" if str(plain) in kept else f"ready in {', '.join(kept)}"
         else:
-            fitting = next((other for other in (plain, *budget.smaller(plain)) if budget.fits(geometry, other)), None)
+            fitting = budget.best_that_fits(geometry, plain)
             status = "too large" if fitting is None else "fits" if fitting == plain else f"fits in {fitting}"
         sizes = budget.disk_needed(geometry, plain), *(budget.memory_needed(geometry, p) for p in (plain, eight))
         rows.append((name, release.base.partition("/")[2], *map(budget.gigabytes, sizes), status))

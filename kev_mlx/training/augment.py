@@ -85,7 +85,7 @@ def _can_add(question: TrainingQuestion, options: dict[str, str | None]) -> bool
 
 
 def _takes_none(question: TrainingQuestion) -> bool:
-    """Not if it has its own "other": a second one would be just as right, yet labelled wrong."""
+    """Whether a "none" option can be added. Beside an existing "other", it would be as right, yet labelled wrong."""
     return _can_add(question, NONE_OPTIONS)
 
 

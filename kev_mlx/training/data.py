@@ -8,7 +8,7 @@ from kev_mlx.protocol.encoder import MAX_ROW_TOKENS, Encoder, Prompt
 from kev_mlx.records.dataset import Dataset
 from kev_mlx.records.loops import map_records
 from kev_mlx.records.record import Record
-from kev_mlx.records.seen import Digests, matching
+from kev_mlx.records.seen import Digests, seen_digests
 from kev_mlx.training.augment import ADDED_TOKENS, TrainingExample, TrainingQuestion, seeded
 
 QUESTION_TOKENS = 2048  # that a record's questions may always have, however low --max-state is
@@ -40,7 +40,7 @@ def hold_out(
 ) -> tuple[list[Record], list[Record]]:
     """The training records, and up to `share` of held-out ones that share no state or group with them or `seen`."""
     wanted = max(1, round(share * len(records)))
-    clusters = [found for found in _clusters(records) if not any(matching(seen, records[index]) for index in found)]
+    clusters = [found for found in _clusters(records) if not any(seen_digests(seen, records[index]) for index in found)]
     held: set[int] = set()
     for cluster in seeded(seed, "holdout").sample(clusters, len(clusters)):
         if len(held) + len(cluster) <= min(wanted, len(records) - 1):

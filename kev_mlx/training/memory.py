@@ -16,7 +16,7 @@ COPIES = 7  # of what is trained: itself and Adam's two moments, before and afte
 
 
 def pass_bytes(geometry: Geometry, prompts: Sequence[Prompt], recompute: bool) -> int:
-    """What a pass holds for its backward pass. The counts of values are fitted to peaks measured in fp32."""
+    """The memory that a pass holds for its backward pass. The factors are fitted to peaks measured in fp32."""
     tokens = sum(prompt.tokens for prompt in prompts)
     pairs = sum(
         len(prompt.state) ** 2 // 2 + sum(len(b.tokens) * (len(prompt.state) + len(b.tokens)) for b in prompt.branches)

@@ -43,7 +43,7 @@ def _run_layer(seed: int, recompute: bool, layer: Layer, hidden: Hidden, context
 
 
 def cross_entropy(logits: mx.array, counts: Sequence[int], targets: NDArray[np.float32]) -> mx.array:
-    """Summed over the questions. Each one's `targets` add up to its weight in the sum."""
+    """The loss, summed over the questions. Each one's `targets` add up to its weight in the sum."""
     stops = np.cumsum(counts)[:, None]
     places = stops - np.array(counts)[:, None] + np.arange(max(counts))  # [questions, most options]
     padded = mx.where(mx.array(places < stops), logits[mx.array(np.minimum(places, stops - 1))], -mx.inf)

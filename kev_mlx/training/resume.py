@@ -75,7 +75,7 @@ class ResumeFile:
         return TrainingState(tensors, [Step(*step) for step in history])
 
     def save(self, state: TrainingState) -> None:
-        """If this fails, the previous file is still whole."""
+        """Write the state, if it is newer. If this fails, the previous file is still whole."""
         if len(state.history) > self.steps:
             with new_file(self.path, self.sources) as file:
                 mx.save_safetensors(file, state.tensors, {"run": json.dumps([self.identity, state.history])})

@@ -117,7 +117,7 @@ class TrainingSource:
         return network
 
     def frozen_digest(self) -> str:
-        """Of all that a run reads and does not train."""
+        """A digest of everything that a run reads and does not train."""
         files = [sha256(self.backbone.origin.folder / name) for name in (CONFIG, *self.backbone.shards)]
         scale = self.parent.adapter.scale if self.parent and self.parent.adapter else None
         return digest([files, sorted(self.tokenizer.get_vocab().items()), scale])
@@ -163,7 +163,7 @@ class TrainingSource:
 
 
 def _open_parent(model: str, base: str | Path | None) -> Checkpoint:
-    """Upstream's commands repeat the parent's base by name, which is accepted if it is right."""
+    """Open the starting checkpoint. `base` is a folder or, as in upstream's commands, the name of its own base."""
     if cache_key(model).lora_scale != 1:
         raise KevError("KEV_LORA_SCALE is set, so the result would not be served as it was trained. Unset it.")
     if base is None or Path(base).expanduser().is_dir():

@@ -116,7 +116,7 @@ class Trainer:
         return batches
 
     def state(self) -> dict[str, mx.array]:
-        """All that the steps so far have changed."""
+        """The trained weights and the optimiser's moments."""
         moments = {part: optimizer.state for part, optimizer in self._optimizers.items()}
         return dict(tree_flatten({"network": self.network.trainable_parameters(), **moments}))
 

@@ -45,8 +45,8 @@ class Answerer:
         async with self._bodies.read(request) as body:
             try:
                 with suppress(ModelChangedError):  # its files were overwritten, so ask the model that replaces it
-                    return await _unless_caller_leaves(request, self._answer(endpoint, body, request.scope[TRACE]))
-                return await _unless_caller_leaves(request, self._answer(endpoint, body, request.scope[TRACE]))
+                    return await _cancel_on_disconnect(request, self._answer(endpoint, body, request.scope[TRACE]))
+                return await _cancel_on_disconnect(request, self._answer(endpoint, body, request.scope[TRACE]))
             except ModelError:
                 self._health.require_ok()  # a dead worker is a 503, and its reason is for the log alone
                 raise
@@ -81,7 +81,7 @@ class Answerer:
         return Response(content, media_type="application/json")
 
     def _select(self, endpoint: Endpoint, body: bytes) -> tuple[ServedModel, Tokenized | None]:
-        """Only the bytes wait for a model to load: parsed, they can be thirty times as large."""
+        """Find the model, and tokenize if it is loaded. If not, drop the parsed body, which can be 30 times larger."""
         call = endpoint.parse(parse_json(body))
         model = self._pool.select(call.model)
         if loaded := model.loaded:
@@ -95,7 +95,7 @@ def _tokenize(endpoint: Endpoint, body: bytes, kev: Kev) -> Tokenized:
     return Tokenized(kev, call.prepare(kev), call.render)
 
 
-async def _unless_caller_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+async def _cancel_on_disconnect(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
     """Await `work`, or cancel it when the connection closes. Call it once the body has been read."""
     task, left = asyncio.create_task(work), False
 

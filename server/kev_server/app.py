@@ -113,7 +113,7 @@ def build_app(health: Health, access: Access, queue_tokens: int | None) -> Starl
 
 
 async def _not_found(otherwise: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Some clients add /v1 to the address that they are given, and others expect it there."""
+    """Refuse an unknown path, with advice if it has /v1 twice or not at all. Clients differ in who adds it."""
     if scope["type"] != "http":
         return await otherwise(scope, receive, send)
     root, path = scope.get("root_path", ""), get_route_path(scope).rstrip("/")

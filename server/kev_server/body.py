@@ -40,7 +40,7 @@ DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
 
 
 def parse_json(content: bytes) -> Any:
-    """By the standard library, whose reading of numbers and repeated keys is the one the model was trained on."""
+    """Parse with the standard library, which reads numbers and repeated keys as they were read in training."""
     if _brackets(content) > MAX_CONTAINERS and _brackets(STRING.sub(b"", content)) > MAX_CONTAINERS:
         raise HTTPException(413, f"The body is over the limit of {MAX_CONTAINERS:,} arrays and objects.")
     try:

@@ -41,7 +41,7 @@ class LaunchAgent:
         return self._job().get("EnvironmentVariables", {}).get("KEV_API_KEY") or None
 
     def key_to_keep(self) -> str | None:
-        """`key`, for the job that replaces this one. A server that had a key must never come back open."""
+        """The key to carry over to a new job. A server that had a key must never come back without one."""
         text = self.plist.read_bytes() if self.plist.exists() else b""
         if not self.key and (b"--key-file" in text or (b"KEV_API_KEY" in text and not self._job())):
             raise KevError(f"The key of the job in {self.plist} cannot be read. Set KEV_API_KEY, or add --no-key.")
@@ -71,7 +71,7 @@ class LaunchAgent:
         return self.key if url.rstrip("/").replace("//localhost:", "//127.0.0.1:") == self.url else None
 
     def is_loaded(self) -> bool:
-        """By the exit status alone: Apple says that what `print` prints is no interface."""
+        """Ask launchd, and read only the exit status: Apple says that the output of `print` is not an interface."""
         return _launchctl("print", self._target).returncode == 0
 
     def install(self, command: Sequence[str], address: Address, key: str | None) -> None:
@@ -113,14 +113,14 @@ class LaunchAgent:
         return was_there
 
     def _job(self) -> dict[str, Any]:
-        """Empty if the plist is missing or damaged. Installing again mends a damaged one."""
+        """The plist's contents, or nothing if it is missing or damaged. Installing again replaces a damaged one."""
         try:
             return dict(plistlib.loads(self.plist.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError, ExpatError):
             return {}
 
     def _stop(self) -> bool:
-        """`bootout` can return before the job has gone, and until then `bootstrap` fails."""
+        """Stop the job, and wait until it has gone: `bootout` can return sooner, and then `bootstrap` would fail."""
         if not self.is_loaded():
             return False
         bootout, deadline = _launchctl("bootout", self._target), time.monotonic() + EXIT_SECONDS + 5

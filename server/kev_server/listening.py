@@ -29,7 +29,7 @@ def listen(where: Address) -> socket.socket:
 
 
 def _is_taken(family: socket.AddressFamily, address: tuple[Any, ...]) -> bool:
-    """macOS lets one program bind loopback while another has every address, and gives the newcomer its callers."""
+    """Whether something answers there. macOS would let us bind loopback anyway, and take that program's callers."""
     host = ip_address(address[0])
     if not (address[1] and (host.is_loopback or host.is_unspecified)):
         return False

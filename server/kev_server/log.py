@@ -6,7 +6,7 @@ log = logging.getLogger("kev_server")
 
 
 def start_logging() -> None:
-    """For a process of its own. Inside another program, that program decides what is logged."""
+    """Set up logging for a server process. Inside another program, that program decides what is logged."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
     log.setLevel(logging.INFO)

@@ -141,7 +141,7 @@ class ModelPool:
             Thread(target=self._load, args=(model, model.source), name="model-loader", daemon=True).start()
 
     def _load(self, model: ServedModel, source: ModelSource) -> None:
-        """If the source is bad, keep or restore the last good model."""
+        """Load the source's current model. If that fails, keep or restore the last good one."""
         model.load_error, can_serve = None, True
         try:
             self._load_newest(model, source)
@@ -268,7 +268,7 @@ class ModelPool:
 def pool_of(
     models: Sequence[str], base: Path | None, bits: int | None, settings: Settings, keep_alive: float | None
 ) -> ModelPool:
-    """Checks the names, and loads nothing."""
+    """A pool of these models. It checks their names, and loads nothing."""
     named = name_models(models or [default_model()])
     sources = {name: ModelSource(model, base, bits, settings) for name, model in named.items()}
     return ModelPool([ServedModel(name, source) for name, source in sources.items()], keep_alive)

@@ -34,7 +34,7 @@ class ModelSource:
             return None
 
     def open(self, resolved: ResolvedModel) -> Kev:
-        """`resolved` holds no open file afterwards, and can be opened again while its files are unchanged."""
+        """Load the model. `resolved` keeps no file open, and can be loaded again while its files are unchanged."""
         own = resolved._replace(models=[replace(converted) for converted in resolved.models])
         kev = open_model(own, self.settings)
         for converted in own.models:
@@ -44,7 +44,7 @@ class ModelSource:
 
 
 def weights_of(resolved: ResolvedModel) -> dict[str, int]:
-    """Bytes, by fingerprint: models that have the same weights share one copy."""
+    """The bytes of each model's weights, by fingerprint. Models that have the same weights share one copy."""
     return {model.fingerprint: weight_bytes(model.geometry, model.manifest.precision) for model in resolved.models}
 
 

@@ -18,7 +18,7 @@ MEMORY = {"resident": "resident", "mlx_active": "in MLX's arrays", "mlx_pool": "
 
 
 async def describe(url: str, key: str | None) -> str:
-    """Raises `KevError` unless it can answer. Nothing asked here loads a model or keeps one loaded."""
+    """The server's status. Raises `KevError` unless it is ready. Asking neither loads a model nor keeps one."""
     async with aclosing(Connection(url, key, retry=False)) as server:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):

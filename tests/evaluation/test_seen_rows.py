@@ -8,7 +8,7 @@ import pytest
 import kev_mlx
 from kev_mlx.errors import KevError
 from kev_mlx.records.dataset import read_records
-from kev_mlx.records.seen import digests_of, matching
+from kev_mlx.records.seen import digests_of, seen_digests
 from tests.evaluation.material import labelled, results, write_lines
 from tests.fitting import material
 
@@ -73,4 +73,4 @@ def test_a_new_question_about_a_state_that_many_rows_share_is_new():
     rows = [{"state": "A manual.", "questions": {"q": {"type": "noul", "instructions": f"{n}?"}}} for n in range(20)]
     *learned, new = read_records([labelled(), *rows])
     seen = digests_of(learned)
-    assert all(matching(seen, record) for record in learned) and not matching(seen, new)
+    assert all(seen_digests(seen, record) for record in learned) and not seen_digests(seen, new)

@@ -28,7 +28,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def repair_tokenizer(base: Path) -> Tokenizer:
-    """What training made of a base's files: its vocabulary, Qwen2's pipeline, and the added tokens of its config."""
+    """The tokenizer as training built it from a base: its vocabulary, Qwen2's pipeline and its added tokens."""
     description = json.loads(read_tokenizer(base).to_str())
     added = {token["id"]: token for token in description["added_tokens"]}
     if (base / TOKENIZER_CONFIG).exists():

@@ -50,11 +50,16 @@ def gigabytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 10**9 else f"{count / 1e6:.1f} MB"
 
 
+def best_that_fits(geometry: Geometry, wanted: Precision) -> Precision | None:
+    """The precision that is wanted or, if that does not fit in memory, the most faithful one that does."""
+    return next((each for each in (wanted, *_no_larger_than(wanted)) if fits(geometry, each)), None)
+
+
 def require_memory(model: str, geometry: Geometry, precision: Precision) -> None:
     if fits(geometry, precision):
         return
     advice = []
-    if fitting := next((other for other in smaller(precision) if fits(geometry, other)), None):
+    if fitting := best_that_fits(geometry, precision):
         size = gigabytes(memory_needed(geometry, fitting))
         advice.append(f"`kev-mlx convert {model} {_options(fitting)} --out DIR`, then `--model DIR` ({size})")
     plain = Precision(precision.dtype)
@@ -80,7 +85,7 @@ def require_disk(
         if need <= free:
             continue
         room = free - need + result if folder is out else 0
-        fitting = next((other for other in smaller(precision) if disk_needed(geometry, other) <= room), None)
+        fitting = next((other for other in _no_larger_than(precision) if disk_needed(geometry, other) <= room), None)
         raise CheckpointError(
             f"Converting {model} needs {gigabytes(need)} of disk at {folder}, downloads included, and "
             f"{gigabytes(free)} is free. Free some space, use another disk (--out, KEV_MLX_HOME, HF_HOME), or "
@@ -88,8 +93,8 @@ def require_disk(
         )
 
 
-def smaller(precision: Precision) -> list[Precision]:
-    """Smaller ways to store a model, the most faithful first."""
+def _no_larger_than(precision: Precision) -> list[Precision]:
+    """The precisions of at most as many bits, the most faithful first."""
     return [Precision("float16", bits) for bits in (None, *BITS) if (bits or 16) <= (precision.bits or 16)]
 
 

@@ -81,7 +81,7 @@ class Origin:
 
 
 def locate(model: str) -> Path | HubId:
-    """What a name means, without the network. A folder wins over a short name only if it holds a model."""
+    """The folder or Hub id that a name means, found offline. A folder beats a short name only if it holds a model."""
     folder = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
     short = None if "/" in model else release_name(model)
     holds_model = any((folder / name).exists() for name in (HEAD, MANIFEST, FIT))

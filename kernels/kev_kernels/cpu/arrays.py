@@ -9,7 +9,7 @@ from kev_kernels.tree import Floats
 
 
 def views(*arrays: mx.array) -> list[Floats]:
-    """In fp32, so they are not copies if they were fp32 already. Evaluating them together saves a wait for each."""
+    """The arrays as fp32 numpy arrays, not copied if they are fp32. Evaluating them together saves a wait for each."""
     widened = [array.astype(mx.float32) for array in arrays]
     # A gradient through numpy would be zeros. `async_eval` refuses a new operation on an array that is under one.
     mx.async_eval(mx.depends(widened[:1], widened))
@@ -26,7 +26,7 @@ def empty(*shape: int) -> mx.array:
 
 
 def times_sigmoid(x: Floats, gate: Floats, out: Floats) -> Floats:
-    """`out` must be neither `x` nor `gate`."""
+    """Write x · sigmoid(gate) into `out`, which must be neither `x` nor `gate`."""
     np.exp(np.negative(gate, out=out), out=out)
     out += 1
     return np.divide(x, out, out=out)

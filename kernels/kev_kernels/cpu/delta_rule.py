@@ -72,7 +72,7 @@ def _not_later(size: int) -> NDArray[np.bool_]:
 
 
 def _invert_identity_minus(lower: Floats) -> Floats:
-    """Of a triangular matrix, with its diagonal taken as zeros. It inverts blocks of 4, then 8, and so on."""
+    """The inverse of I - L, for the strictly lower triangle L. It inverts blocks of 4, then 8, and so on."""
     rows = lower.shape[-1]
     side = 1 << (rows - 1).bit_length()
     inverse = np.zeros((*lower.shape[:-2], side, side), np.float32)

@@ -18,7 +18,7 @@ LEAST_COLUMNS = 64  # for one thread, because each makes its own packed copy of 
 
 
 def project(x: mx.array, *layers: Any) -> list[mx.array]:
-    """Each thread takes some of each output's columns, so the weights are read once in all."""
+    """Apply the layers. Each thread takes some of each output's columns, so the weights are read only once."""
     if not all(isinstance(layer, nn.Linear | nn.QuantizedLinear) for layer in layers):  # one has an adapter
         return call_each(x, *layers)
     results = [empty(len(x), len(layer.weight)) for layer in layers]

@@ -50,7 +50,7 @@ def in_parallel(work: Callable[[T], object], tasks: Sequence[T]) -> None:
 
 @cache
 def _requests(threads: int) -> SimpleQueue[Any]:
-    """Not a `ThreadPoolExecutor`, which refuses work once the main thread ends, while a user's threads may run on."""
+    """Start the workers, and return their queue. A `ThreadPoolExecutor` would stop when the main thread ends."""
     requests: SimpleQueue[Any] = SimpleQueue()
     for _ in range(threads - 1):
         Thread(target=_serve, args=[requests], name="kev-cpu", daemon=True).start()

@@ -21,7 +21,7 @@ def launch(
     grid: tuple[int, int, int],
     threadgroup: tuple[int, int, int],
 ) -> list[mx.array]:
-    """MLX compiles each set of template values separately, so they hold a model's sizes and never a request's."""
+    """Run a kernel. MLX compiles each set of template values, so they hold a model's sizes, never a request's."""
     results: list[mx.array] = load_kernel(name, tuple(inputs), tuple(outputs))(
         inputs=list(inputs.values()),
         template=list(template.items()),

@@ -13,7 +13,7 @@ ENDPOINTS = {endpoint.path: endpoint for endpoint in (*system_one.ENDPOINTS, ope
 
 
 def error_response(error: Exception, scope: Scope) -> Response:
-    """In the format of the path that was called."""
+    """The error as a response, in the wire format of the path that was called."""
     endpoint = ENDPOINTS.get(get_route_path(scope))
     refusal = refusal_for(error)
     status, body = (endpoint.error_shape if endpoint else system_one.ERROR_SHAPE).write(refusal)

@@ -17,7 +17,7 @@ QUESTION_TYPES = ("predicate", "choice", "score")
 
 
 def _type_among(*known: str, default: str | None = None) -> BeforeValidator:
-    """Pydantic's own message for an unknown type would repeat it, and it is the caller's text."""
+    """Require one of these types. Pydantic's own message would repeat the caller's text."""
 
     def check(value: Any) -> Any:
         kind = value.get("type", default) if isinstance(value, dict) else None
@@ -103,7 +103,7 @@ class StrictModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _first_fields(cls, data: Any) -> Any:
-        """One more field than we know is enough to refuse. Pydantic would make an error for each of a million."""
+        """Keep one field more than we know, which is enough to refuse. Pydantic would report each of a million."""
         return dict(islice(data.items(), len(cls.model_fields) + 1)) if isinstance(data, dict) else data
 
 

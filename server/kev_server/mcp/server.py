@@ -45,7 +45,7 @@ def serve_remote(url: str, key: str | None, model: str | None) -> None:
 
 
 def serve_local(pool: "ModelPool") -> None:
-    """Nothing is downloaded or loaded until a tool is called."""
+    """Serve a model in this process. Nothing is downloaded or loaded until a tool is called."""
     from kev_server.app import build_app
     from kev_server.health import Health
 

@@ -62,7 +62,7 @@ class Tools:
         return {"results": results[: given.top], "errors": errors}
 
     async def _post_all(self, states: list[Any], questions: Any) -> list[httpx2.Response]:
-        """If the model is replaced on the way, start again: two models' probabilities cannot be ranked together."""
+        """Ask about every state. If the model is replaced meanwhile, start again: two models cannot share a ranking."""
         slots = asyncio.Semaphore(CONCURRENCY)
 
         async def post(state: Any) -> httpx2.Response:
@@ -90,7 +90,7 @@ class Tools:
 
 
 def _ranking(given: DecideManyArguments) -> Callable[[JsonObject], float] | None:
-    """From an item's answers to the figure to sort by. This checks the questions too, before any work."""
+    """A function from an item's answers to its sort key. Also checks the questions, before any work."""
     questions = Request.parse({"state": "", "questions": given.questions}).questions
     name, option = given.rank_by, given.rank_option
     if name is None:
