@@ -1,5 +1,6 @@
 """A checkpoint in upstream's release layout: opened without merging, or written."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -7,14 +8,15 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from kev_convert.backbone import StoredBackbone, write_backbone
+from kev_convert.backbone import StoredBackbone, shard_names, write_backbone
 from kev_convert.digests import sha256
 from kev_convert.errors import CheckpointError
 from kev_convert.files import new_folder, write_json
 from kev_convert.formats.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter, write_adapter
 from kev_convert.formats.config import CONFIG
-from kev_convert.formats.head import HEAD, Head, checked_head, read_head, write_head
+from kev_convert.formats.head import HEAD, Head, checked_head, pointer_tensors, read_head, write_head
 from kev_convert.formats.manifest import MANIFEST
+from kev_convert.formats.reading import require
 from kev_convert.formats.tensors import ALL, Array, Weights
 from kev_convert.formats.tokenizer import TOKENIZER, read_tokenizer, write_tokenizer
 from kev_convert.store.origin import HubId, Origin, locate, open_origin
@@ -95,6 +97,13 @@ def read_release_head(origin: Origin) -> Head:
     if not (path := origin.fetch(HEAD) / HEAD).exists():
         raise CheckpointError(f"{origin} is not a whole Kev model: it has neither {HEAD} nor {MANIFEST}.")
     return read_head(path)
+
+
+def trained_digests(folder: Path) -> dict[str, str]:
+    """A digest of each part of a release that training changes, by file name. Calibrating changes none of them."""
+    head = b"".join(tensor.tobytes() for _, tensor in sorted(pointer_tensors(read_head(folder / HEAD).tensors).items()))
+    weights = [ADAPTER_WEIGHTS] if (folder / ADAPTER_CONFIG).exists() else shard_names(Origin(folder))
+    return {HEAD: hashlib.sha256(head).hexdigest()} | {name: sha256(require(folder / name)) for name in weights}
 
 
 def open_checkpoint(model: str, *, base: Path | None = None) -> Checkpoint:

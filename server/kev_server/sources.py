@@ -1,29 +1,43 @@
 """Where a served model comes from, and how to tell that it has changed."""
 
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Thread
 
 import kev_convert
 from kev_convert import Converted
+from kev_convert.checkpoint import trained_digests
 from kev_convert.store.budget import weight_bytes
 from kev_convert.store.origin import locate, stamp
-from kev_mlx.errors import KevError
+from kev_mlx.errors import CheckpointError, KevError
 from kev_mlx.kev import Kev
 from kev_mlx.loading import ResolvedModel, open_model, resolve_model
 from kev_mlx.settings import Settings
 from kev_server.log import log
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelSource:
     model: str  # as the user named it
     base: Path | None
     bits: int | None
     settings: Settings
+    _trained: dict[str, str] = field(default_factory=dict)  # `trained_digests`, when a release was last resolved
 
     def resolve(self) -> ResolvedModel:
-        return resolve_model(self.model, self.base, self.settings.dtype, self.bits)
+        """A release has no checksums. But training changes all its weights, so if only some did, it is half copied."""
+        location, trained = locate(self.model), {}
+        with suppress(CheckpointError):  # it is not a release, or it is damaged, which `resolve_model` will explain
+            trained = trained_digests(location) if isinstance(location, Path) else {}
+        if trained != self._trained and (unchanged := trained.items() & self._trained.items()):
+            raise CheckpointError(
+                f"{location} has new weights, but the same {min(unchanged)[0]}, so it seems to be half copied. "
+                "Finish the copy or, if it is complete, restart the server."
+            )
+        resolved = resolve_model(self.model, self.base, self.settings.dtype, self.bits)
+        self._trained = trained
+        return resolved
 
     def stamp(self) -> str | None:
         """Changes when the folder's model does, or when a link to it is moved. None if there is no such folder."""

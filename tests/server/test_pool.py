@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from itertools import count
 from unittest.mock import Mock
 
@@ -16,6 +17,8 @@ import pytest
 import kev_convert
 import kev_mlx
 from kev_convert import Converted
+from kev_convert.formats.head import read_head, write_head
+from kev_convert.formats.tensors import open_tensors, write_tensors
 from kev_convert.store.budget import WORKING_BYTES, weight_bytes
 from kev_mlx.engine.thread import EXITING
 from kev_mlx.settings import Settings
@@ -275,6 +278,41 @@ async def test_unloaded_release_comes_back_from_its_conversion_if_its_folder_goe
         await until(lambda: not caller.pool.models[0].copies)
         (folder / "head.pt").write_text("not a checkpoint")
         assert await caller.ask() == OLD
+
+
+def retrain(folder):
+    """Change every trained file of a release."""
+    head = read_head(folder / "head.pt")
+    write_head(folder / "head.pt", replace(head, tensors={name: 2 * x for name, x in head.tensors.items()}))
+    for path in folder.glob("*.safetensors"):
+        write_tensors(path, {name: tensor.read() / 2 for name, tensor in open_tensors([path]).items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [(OLD, "head.pt"), (OLD, "adapter_model.safetensors"), ("qwen35-full", "model-00001-of-00003.safetensors")],
+)
+@pytest.mark.parametrize("keep_alive", [None, 0])
+async def test_half_copied_release_is_not_served(name, first, keep_alive, tmp_path, caplog):
+    folder, new = (shutil.copytree(golden.checkpoint_folder(name), tmp_path / place) for place in ("live", "new"))
+    retrain(new)
+    base, truth = golden.base_folder(OLD) if name == OLD else None, {}
+    for path in (folder, new):
+        with kev_mlx.load(path, base=base, dtype="float32") as kev:
+            truth[kev.fingerprint] = path.name, [kev.decide(state, NOUL).nouls["q"].noul for state in STATES]
+    async with serving(truth, folder, keep_alive=keep_alive, base=base) as caller:
+        shutil.copyfile(new / first, folder / first)
+        await until(lambda: "half copied" in caplog.text)
+        assert await caller.ask() == "live"
+        overwrite(folder, new)
+        await caller.until_answered_by("new")
+
+
+async def test_release_with_only_a_new_temperature_is_reloaded(truth, tmp_path):
+    folder = shutil.copytree(golden.checkpoint_folder(OLD), tmp_path / "trained")
+    async with serving(truth, folder, base=golden.base_folder(OLD)) as caller:
+        write_head(folder / "head.pt", replace(read_head(folder / "head.pt"), temperature=3.0))
+        await until(lambda: caller.pool.models[0].info.temperature == 3.0)
 
 
 async def test_request_just_after_a_restored_model_is_unloaded_is_answered(truth, tmp_path, monkeypatch):
