@@ -13,7 +13,6 @@ from kev_mlx.machine import prepare_for_mlx, require_mlx
 
 # `__init__.pyi` lists the names. Each is imported on first use, so that the command line starts quickly.
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__.append("__version__")
 
 prepare_for_mlx()
 

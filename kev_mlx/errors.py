@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user."""
 
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from kev_convert.errors import CheckpointError as CheckpointError
@@ -36,3 +38,9 @@ class BusyError(KevError):
 
 class ModelError(KevError):
     """The model could not compute a valid request: memory ran out, or even fp32 overflowed."""
+
+
+def refuse_unknown_keywords(given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(name for name in given if name not in known):
+        advice = "".join(f" Did you mean {name!r}?" for name in get_close_matches(unknown[0], known, 1))
+        raise KevError(f"Unknown keyword {unknown[0]!r}.{advice}")

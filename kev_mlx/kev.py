@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from kev_convert import Manifest
 from kev_convert.digests import json_sha256
@@ -26,6 +26,7 @@ from kev_mlx.settings import Settings
 if TYPE_CHECKING:
     from kev_server.transport import InProcessTransport
 
+T = TypeVar("T")
 RequestLike = Request | Mapping[str, Any]
 # A stream queues a group of requests at once, so that they fill many passes, and the next group before that one ends.
 GROUP_REQUESTS = 512
@@ -119,8 +120,8 @@ class Kev:
     def prepare(self, request: RequestLike, *, orders: int | None = None) -> PreparedRequest:
         """Validate and tokenize a request. Raises `RequestError`."""
         count = self.settings.orders if orders is None else orders
-        if not 1 <= count <= MAX_ORDERS:
-            raise RequestError(Problem(("orders",), f"Must be from 1 to {MAX_ORDERS}"))
+        if count not in range(1, MAX_ORDERS + 1):
+            raise RequestError(Problem(("orders",), f"Must be a whole number from 1 to {MAX_ORDERS}"))
         request = Request.parse(request)
         questions = render_questions(request.questions)
         chosen = {
@@ -153,17 +154,21 @@ class Kev:
     ) -> Generator[Result | KevError]:
         """For each request in order, its result or its error. An error among the requests is passed through.
 
-        Reads at most two groups ahead. Raises if the model itself fails or is closed.
+        Reads at most two groups ahead. Raises if the model fails or is closed. If reading the requests raises, those
+        that were read are answered first.
         """
         waiting: deque[Future[Result] | KevError] = deque()
+        read_errors: list[Exception] = []
         try:
-            for group in self._groups(requests, orders):
+            for group in self._groups(_until_error(requests, read_errors), orders):
                 futures = iter(self.submit([item for item in group if isinstance(item, PreparedRequest)]))
                 waiting += [item if isinstance(item, KevError) else next(futures) for item in group]
                 while len(waiting) > len(group):
                     yield self._next_result(waiting)
             while waiting:
                 yield self._next_result(waiting)
+            if read_errors:
+                raise read_errors[0]
         finally:
             for item in waiting:
                 if isinstance(item, Future):
@@ -172,7 +177,7 @@ class Kev:
     def _groups(
         self, requests: Iterable[RequestLike | PreparedRequest | KevError], orders: int | None
     ) -> Iterator[list[PreparedRequest | KevError]]:
-        """Groups start small and double, so that the first answer comes at once."""
+        """The prepared requests, in groups that start small and double, so that the first answer comes soon."""
         group: list[PreparedRequest | KevError] = []
         size, tokens = 1, 0
         for request in requests:
@@ -209,6 +214,15 @@ class Kev:
             prompt = replace(prompt, wants_hidden=True)
         self.engine.prefetch(prompt)
         return PreparedRequest(request, questions, orders, prompt, self.encoder)
+
+
+def _until_error(items: Iterable[T], errors: list[Exception]) -> Iterator[T]:
+    """The items. If reading one raises, add that to `errors` and stop."""
+    try:
+        for item in items:  # noqa: UP028  (`yield from` would close the caller's generator along with this one)
+            yield item
+    except Exception as error:
+        errors.append(error)
 
 
 def _at_index(error: KevError, index: int) -> KevError:

@@ -23,7 +23,7 @@ from kev_mlx.errors import KevError
 from kev_mlx.fitted.folder import Fit, parent_fingerprint, read_fit, resolve_reference
 from kev_mlx.fitted.model import FittedKev
 from kev_mlx.kev import Kev
-from kev_mlx.models import Backbone, DiskEmbedding
+from kev_mlx.models import Backbone
 from kev_mlx.models.local_calibration import LocalCalibration
 from kev_mlx.protocol.encoder import Encoder
 from kev_mlx.settings import Settings
@@ -62,7 +62,7 @@ def load(
     it, `route` replaces the choice of kernels, and the other keywords are the fields of `Settings`.
     """
     chosen = Settings.from_environment(**settings)
-    name = str(model) if model is not None else default_model()
+    name = os.fspath(model) if model is not None else default_model()
     resolved = resolve_model(name, Path(base) if base else None, chosen.dtype, bits)
     if resolved.models[0].manifest.is_demo:
         say(NOT_KEV)
@@ -108,7 +108,7 @@ def open_converted(converted: Converted, settings: Settings, route: Route | None
 
     def build() -> tuple[Engine, _SharedWeights]:
         weights = _weights_in_use.get(converted.fingerprint) or _SharedWeights(converted.weights())
-        backbone = Backbone(converted.geometry, DiskEmbedding(converted.embedding()), weights, converted.manifest.bits)
+        backbone = Backbone.from_converted(converted, weights)
         finalize(backbone, lambda _: None, weights)  # holds a reference until the backbone is freed
         return start_engine(backbone, converted.head_tensors, dtype, route, settings), weights
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kev_kernels.device import on_gpu
-from kev_mlx.errors import KevError
+from kev_mlx.errors import KevError, refuse_unknown_keywords
 from kev_mlx.protocol.request import MAX_ORDERS
 
 VARIABLES = {
@@ -46,6 +46,7 @@ class Settings(BaseModel):
     @classmethod
     def from_environment(cls, **given: Any) -> Self:
         """A given value other than None wins over its variable."""
+        refuse_unknown_keywords(given, cls.model_fields)
         given = {name: value for name, value in given.items() if value is not None}
         found = {name: value for name, variable in VARIABLES.items() if (value := os.environ.get(variable))}
         try:

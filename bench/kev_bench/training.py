@@ -21,7 +21,7 @@ from kev_mlx.engine import on_mlx_thread
 from kev_mlx.models import PointerHead
 from kev_mlx.models.prompts import option_counts
 from kev_mlx.protocol.encoder import Encoder, Prompt
-from kev_mlx.protocol.render import render_question
+from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
 from kev_mlx.training.adapters import add_adapters, projections
 from kev_mlx.training.augment import TrainingExample, TrainingQuestion
@@ -65,7 +65,7 @@ def measure_training(name: str, model: BenchModel, repeats: int, with_baseline: 
 
 def _measure(name: str, model: BenchModel, repeats: int, with_baseline: bool) -> dict[str, str]:
     request = Request.parse(next(calls_of("standard", model.tokenizer))[0])
-    questions = {key: render_question(key, question) for key, question in request.questions.items()}
+    questions = render_questions(request.questions)
     example = TrainingExample(
         "standard", request.state, [TrainingQuestion(question, [1, 0, 0]) for question in questions.values()]
     )

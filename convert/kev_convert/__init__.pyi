@@ -6,7 +6,6 @@ from .checkpoint import open_checkpoint as open_checkpoint
 from .checkpoint import write_release as write_release
 from .converted import Converted as Converted
 from .errors import CheckpointError as CheckpointError
-from .files import home as home
 from .formats.adapter import Adapter as Adapter
 from .formats.config import geometry_config as geometry_config
 from .formats.head import Head as Head

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from kev_convert.errors import ModelChangedError
-from kev_convert.files import home
+from kev_kernels.home import home
 
 ALWAYS_HASHED_BYTES = 2**22
 _BLOCK_BYTES = 2**20

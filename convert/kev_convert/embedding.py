@@ -10,8 +10,8 @@ import numpy as np
 
 from kev_convert.digests import FileVersion, descriptor_sha256
 from kev_convert.errors import ModelChangedError
-from kev_convert.files import home
 from kev_convert.formats.tensors import Array, StoredTensor, row_blocks
+from kev_kernels.home import home
 
 _libc = ctypes.CDLL(None)
 _AT_FDCWD = -2  # in macOS's fcntl.h

@@ -12,13 +12,8 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from kev_convert.errors import CheckpointError, KevError
-
-
-def home() -> Path:
-    return Path(os.environ.get("KEV_MLX_HOME") or user_cache_path("kev-mlx")).expanduser()
 
 
 @dataclass(frozen=True)

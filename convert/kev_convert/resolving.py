@@ -22,12 +22,14 @@ from kev_convert.store.origin import Origin, locate, open_origin, refuse_fitted,
 from kev_convert.store.releases import release_name
 
 
-def resolve(model: str, *, base: Path | None = None, dtype: str | None = None, bits: int | None = None) -> Converted:
+def resolve(
+    model: str | Path, *, base: Path | None = None, dtype: str | None = None, bits: int | None = None
+) -> Converted:
     """A short name, Hub id[@revision], release folder or converted folder, as a converted model that fits here.
 
     It is converted into KEV_MLX_HOME if need be. Once it is there, the network is not touched.
     """
-    key = cache_key(model, base)
+    key = cache_key(model := os.fspath(model), base)
     converted = _find(key, dtype, bits)
     if converted is None:
         with locked(key.entry(PUBLISHED)):
@@ -45,7 +47,7 @@ def find_converted(
 
 
 def convert(
-    model: str,
+    model: str | Path,
     out: Path,
     *,
     base: Path | None = None,
@@ -56,7 +58,7 @@ def convert(
     """Convert into a new folder, which can be copied to another machine or uploaded to the Hub."""
     require_vacant(out)
     clear_abandoned(out.resolve().parent)
-    key = cache_key(model, base)
+    key = cache_key(model := os.fspath(model), base)
     source: Source | None = _find(key, dtype, bits) or _already_converted(key)
     source = source or _open_if_it_fits(model, key, out, dtype, bits, check_memory)
     precision = choose_precision(source, dtype, bits)

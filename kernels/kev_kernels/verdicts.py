@@ -12,10 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import mlx.core as mx
-import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from kev_kernels.device import OUT_OF_MEMORY
+from kev_kernels.home import home
 from kev_kernels.shapes import KERNELS, KernelShape
 
 PROBE = [sys.executable, "-P", "-m", "kev_kernels.probe"]
@@ -69,7 +69,7 @@ def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) ->
     """The recorded verdict, or else a new one. A failure is recorded only if it would happen again."""
     verdict = Verdict(kernel=KERNELS[type(shape)], shape=str(shape), dtype=str(dtype).removeprefix("mlx.core."))
     subject = [verdict.kernel, verdict.dtype, *(str(int(size)) for size in shape)]
-    record = records_folder() / f"{'-'.join(subject)}-{_setup_digest()}.json"
+    record = home() / "kernels" / f"{'-'.join(subject)}-{_setup_digest()}.json"
     timeouts = 0
     with suppress(OSError, ValidationError):
         recorded = Verdict.model_validate_json(record.read_bytes())
@@ -102,10 +102,6 @@ def verdict_on(shape: KernelShape, dtype: mx.Dtype, *, recheck: bool = False) ->
 def is_transient(message: str) -> bool:
     """Whether an error is the machine's fault, and not the kernel's."""
     return any(words in message for words in (*OUT_OF_MEMORY, *BUSY_MACHINE))
-
-
-def records_folder() -> Path:
-    return Path(os.environ.get("KEV_MLX_HOME") or platformdirs.user_cache_dir("kev-mlx")).expanduser() / "kernels"
 
 
 def _setup_digest() -> str:

@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import islice, starmap
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from kev_convert.console import progress, say
 from kev_mlx.batch.formats import JsonLayout, RowResult, SheetLayout, Thresholds, kept_fields
@@ -25,6 +25,9 @@ from kev_mlx.records.record import Record
 from kev_mlx.records.table import BadRow, Table
 from kev_mlx.records.writing import SHEET_FORMATS, encode_sheet, require_workbook_fits
 from kev_mlx.text import listed
+
+if TYPE_CHECKING:
+    from kev_mlx.evaluation.summary import Evaluation
 
 MOST_WAITING_ROWS = 4096
 
@@ -46,22 +49,22 @@ def answer_file(
     out: str | Path | None = None,
     *,
     format: str | None = None,
-    thresholds: str | Path | None = None,
+    thresholds: "str | Path | Evaluation | None" = None,
     **options: Unpack[Options],
 ) -> BatchResult:
     """Answer every row into `out`, or onto standard output. Rows that an earlier run into `out` answered are kept."""
-    reading, asking = split_options(options)
+    read_options, client_options = split_options(options)
     out = None if out is None or str(out) == "-" else Path(out)
     format = _format(out, format)
-    table = Table(data, **reading)
+    table = Table(data, **read_options)
     job = BatchJob(table, out) if out else None
     table.check()
     if not (rows := table.count()):
         raise KevError(f"{table.name} has no rows to answer.")
     if format == "xlsx":
         require_workbook_fits(rows)
-    with open_client(**asking) as client:
-        limits = _thresholds(Path(thresholds), table, client) if thresholds else {}
+    with open_client(**client_options) as client:
+        limits = _thresholds(thresholds, table, client) if thresholds else {}
         result, began = BatchResult({}, rows), time.perf_counter()
         with job.open(client) if job else nullcontext():
             answered = _answer(table, client, job.journal if job else None, result)
@@ -82,19 +85,23 @@ def _format(out: Path | None, given: str | None) -> str:
     return suffix
 
 
-def _thresholds(path: Path, table: Table, client: Client) -> dict[str, float | None]:
+def _thresholds(source: "str | Path | Evaluation", table: Table, client: Client) -> dict[str, float | None]:
     """Each question's threshold, from a run with this model, columns and wordings. None sends all to review."""
-    from kev_mlx.evaluation.saved import read_thresholds
+    from kev_mlx.evaluation.saved import SavedThresholds, read_thresholds
 
-    run, found = read_thresholds(path), Thresholds()
+    found = Thresholds()
+    if isinstance(source, str | Path):
+        run, origin = read_thresholds(Path(source)), source
+    else:
+        run, origin = SavedThresholds.model_validate_json(source.to_json()), "The evaluation"
     for record in islice(table.good_records(), 1 if table.flat else None):  # flat rows all have the same questions
         run.require_same(client.fingerprint_for(record.request), table.state_columns if table.flat else [])
         unmeasured = record.questions.keys() - run.by_question.keys()
         found |= {name: None if name in unmeasured else run.of(name, q) for name, q in record.questions.items()}
     if found and not found.keys() & run.by_question.keys():
-        raise KevError(f"{path} measured none of these questions. Run `kev-mlx eval` with them.")
+        raise KevError(f"{origin} measured none of these questions. Run `kev-mlx eval` with them.")
     if without := [name for name, threshold in found.items() if threshold is None]:
-        say(f"{path} has no threshold for {listed(without)}, so all those answers go to review.")
+        say(f"{origin} has no threshold for {listed(without)}, so all those answers go to review.")
     return found
 
 
@@ -164,5 +171,8 @@ def _encode(
 
 
 def _print(piece: bytes) -> None:
-    sys.stdout.buffer.write(piece)
-    sys.stdout.buffer.flush()
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(piece)
+    else:  # a notebook's takes only text
+        sys.stdout.write(piece.decode())
+    sys.stdout.flush()

@@ -18,6 +18,7 @@ from kev_mlx.errors import KevError, ModelChangedError
 from kev_mlx.evaluation.answering import identify
 from kev_mlx.evaluation.metrics import headline_only
 from kev_mlx.evaluation.saved import RunSetup, is_run, read_run
+from kev_mlx.evaluation.summary import Evaluation
 from kev_mlx.kev import Kev
 from kev_mlx.loading import default_model
 from kev_mlx.records import Data
@@ -28,7 +29,7 @@ SAVED_CALIBRATION = ResultKind.json("a calibration's figures", "temperature", "f
 
 
 def calibrate(
-    data: Data | Sequence[str | Path],
+    data: Data | Sequence[str | Path] | Evaluation,
     out: str | Path | None = None,
     *,
     one_temperature: bool = False,
@@ -37,30 +38,30 @@ def calibrate(
 ) -> Calibration:
     """Fit one temperature and a local calibration to labelled rows, and choose between them by held-out log loss.
 
-    `data` is a file, a list of files, rows in memory, or a saved run. `out` is a new folder for a copy of the model
-    that carries the choice, and `save` a file for the figures.
+    `data` is a file, a list of files, rows in memory, a saved run or an `Evaluation`. `out` is a new folder for a
+    copy of the model that carries the choice, and `save` a file for the figures.
     """
     is_list_of_files = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
-    inputs: list[Data] = list(data) if is_list_of_files else [data]  # type: ignore[arg-type]
-    if run := next(filter(is_run, inputs), None):
+    inputs: list[Any] = list(data) if is_list_of_files else [data]  # type: ignore[arg-type]
+    if isinstance(data, Evaluation) or any(map(is_run, inputs)):
         if out or any(options.values()) or len(inputs) > 1:
-            raise KevError(f"{run} is a saved run, which is not answered again and holds no model. Give it alone.")
-        return _calibrate_run(Path(str(run)), save)
-    reading, asking = split_options(options)
+            raise KevError("A saved run is not answered again and holds no model. Give it alone.")
+        return _calibrate_run(inputs[0], save)
+    read_options, client_options = split_options(options)
     if out:
-        if asking.get("url"):
+        if client_options.get("url"):
             raise KevError("--out saves a local model, so it cannot go with --url.")
-        if not isinstance(asking.get("model"), str | Path | None):
+        if not isinstance(client_options.get("model"), str | Path | None):
             raise KevError("`out` copies the model's files, so give `model` as a name or a folder, not loaded.")
         require_vacant(out := Path(out))
         require_apart({"--json": save, "--out": out})
-        asking["model"] = asking.get("model") or default_model()
-    datasets = [read_labelled(rows, **reading) for rows in inputs]
+        client_options["model"] = client_options.get("model") or default_model()
+    datasets = [read_labelled(rows, **read_options) for rows in inputs]
     sources = [file for dataset in datasets for file in dataset.files]
     for dataset in datasets:
         headline_only(dataset)  # refuses a file with none before the model loads
     figures = ResultFile(Path(save), SAVED_CALIBRATION, sources) if save else None
-    with open_client(**asking) as client:
+    with open_client(**client_options) as client:
         if client.stages:
             raise KevError(f"{client.name} is a fitted model, which `fit` has calibrated. Calibrate its parent.")
         datasets = [without_seen(each, client.seen.trained, f"the training data of {client.name}") for each in datasets]
@@ -75,13 +76,16 @@ def calibrate(
     if out:
         assert isinstance(client, LocalModel)
         seen = client.seen._replace(calibrated=digests_of(records))
-        _save(fit, fit.notes([each.name for each in datasets]) | seen.notes(), client.kev, asking, Path(out), sources)
+        notes = fit.notes([each.name for each in datasets]) | seen.notes()
+        _save(fit, notes, client.kev, client_options, Path(out), sources)
     return fit
 
 
-def _calibrate_run(path: Path, save: str | Path | None) -> Calibration:
+def _calibrate_run(saved: str | Path | Evaluation, save: str | Path | None) -> Calibration:
     """A saved run has no hidden rows, so it gets one temperature."""
-    figures, run = ResultFile(Path(save), SAVED_CALIBRATION, [path]) if save else None, read_run(path)
+    sources = saved.sources if isinstance(saved, Evaluation) else [Path(saved)]
+    figures = ResultFile(Path(save), SAVED_CALIBRATION, sources) if save else None
+    run = saved.run if isinstance(saved, Evaluation) else read_run(Path(saved))
     questions, about = headline_only(run.rows), run.model_dump(include=set(RunSetup.model_fields) - {"wordings"})
     about["records_set_aside"] = len({question.line for question in run.rows if not question.headline})
     return _record(choose_calibration(Answers(questions, questions, [])), about, figures)
@@ -94,15 +98,15 @@ def _record(fit: Calibration, about: dict[str, Any], figures: ResultFile | None)
 
 
 def _save(
-    fit: Calibration, notes: dict[str, Any], measured: Kev, asking: ClientOptions, out: Path, sources: list[Path]
+    fit: Calibration, notes: dict[str, Any], measured: Kev, options: ClientOptions, out: Path, sources: list[Path]
 ) -> None:
     if not fit.safe:
         raise KevError(f"{out} was not saved. {TOO_FEW_ERRORS}")
-    model, base = str(asking["model"]), asking.get("base")
+    model, base = str(options["model"]), options.get("base")
     loading: dict[str, Any] = {
         "base": base and Path(base),
         "dtype": measured.settings.dtype,
-        "bits": asking.get("bits"),
+        "bits": options.get("bits"),
     }
     if resolve(model, **loading).fingerprint != measured.weights_fingerprint:
         raise ModelChangedError(f"{model} changed while it was being calibrated, so {out} was not saved. Try again.")

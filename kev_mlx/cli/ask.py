@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from kev_mlx.cli.options import Asking, Encoding, QuestionsFile, with_groups
+from kev_mlx.cli.options import ClientGroup, Encoding, QuestionsFile, with_groups
 from kev_mlx.errors import KevError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def ask(
         bool, Option("--exit-status", help="For one yes/no question: exit with 0 for yes, 1 for no, 2 for an error.")
     ] = False,
     *,
-    asking: Asking,
+    client_options: ClientGroup,
 ) -> None:
     """Answer one request: bars in a terminal, JSON when piped.
 
@@ -61,7 +61,7 @@ def ask(
             raise KevError("Give --value or --json, not both.")
         if exit_status and [question.type for question in request.questions.values()] != ["noul"]:
             raise KevError("--exit-status needs exactly one question, and a yes/no one.")
-        with open_client(**asking) as client:
+        with open_client(**client_options) as client:
             response = client.respond(request)
         answers = [top_options(response["answers"][name])[0][0] for name in request.questions]
         if value:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from kev_mlx.cli.options import Asking, DataFile, JsonFile, Reading, with_groups
+from kev_mlx.cli.options import ClientGroup, DataFile, JsonFile, ReadGroup, with_groups
 
 SOME_ROWS_FAILED = 3
 
@@ -18,13 +18,13 @@ def batch(
         Path | None, Option(metavar="FILE", help="A .csv, .tsv, .xlsx or .jsonl file. Default: standard output.")
     ] = None,
     *,
-    reading: Reading,
+    read_options: ReadGroup,
     thresholds: Annotated[
         Path | None, Option(metavar="RUN.json", help="A run of eval: mark each answer automatic or review.")
     ] = None,
     format: Annotated[str | None, Option(metavar="jsonl|csv|tsv", help="Of standard output. Default: jsonl.")] = None,
     json: JsonFile = None,
-    asking: Asking,
+    client_options: ClientGroup,
 ) -> None:
     """Answer every row of a file. Run it again to resume, or to answer new rows. Exits with 3 if some rows were bad.
 
@@ -40,7 +40,7 @@ def batch(
     require_apart({"--json": json, "--out": out})
     counts_file = json and ResultFile(json, ResultKind.json("a batch's counts", "answered", "failed"), [data])
     try:
-        result = answer_file(data, out, format=format, thresholds=thresholds, **reading, **asking)
+        result = answer_file(data, out, format=format, thresholds=thresholds, **read_options, **client_options)
     except (KeyboardInterrupt, OSError):  # such as a full disk
         if out and out.exists():
             say("Stopped, and the answers so far are kept. The same command resumes.")

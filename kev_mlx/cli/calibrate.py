@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kev_mlx.cli.options import Asking, JsonFile, Reading, with_groups
+from kev_mlx.cli.options import ClientGroup, JsonFile, ReadGroup, with_groups
 from kev_mlx.errors import KevError
 
 OneTemperature = Annotated[
@@ -26,8 +26,8 @@ def calibrate(
     json: JsonFile = None,
     rows: Annotated[str | None, Option(hidden=True, is_eager=True, callback=_refuse_rows)] = None,
     *,
-    reading: Reading,
-    asking: Asking,
+    read_options: ReadGroup,
+    client_options: ClientGroup,
 ) -> None:
     """Make probabilities mean what they say. Takes labelled rows that the model was not trained on.
 
@@ -39,7 +39,7 @@ def calibrate(
     from kev_mlx.reports.calibration import print_calibration
     from kev_mlx.reports.table import print_text
 
-    fit = calibrate(data, out, one_temperature=one_temperature, save=json, **reading, **asking)
+    fit = calibrate(data, out, one_temperature=one_temperature, save=json, **read_options, **client_options)
     print_calibration(fit)
     settings = fit.about.get("settings", {})
     if out:
@@ -49,7 +49,8 @@ def calibrate(
     elif fit.safe and settings.get("temperature") is None:
         print_text("The server does not give its temperature, so this one is a factor: use p ** (1 / T), renormalised.")
     elif fit.safe:
-        ending = " or save a copy of the model with --out." if "dtype" in settings and "url" not in asking else "."
+        is_local = "dtype" in settings and "url" not in client_options
+        ending = " or save a copy of the model with --out." if is_local else "."
         print_text(f"To use it, set KEV_TEMPERATURE={fit.temperature:.4f}{ending}")
     measured = [f"--orders {settings['orders']}"] if (settings.get("orders") or 1) > 1 else []
     measured += ["KEV_DATE_FACTS=1"] if settings.get("date_facts") else []

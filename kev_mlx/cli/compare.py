@@ -5,7 +5,7 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from kev_mlx.cli.options import Bits, Concurrency, Dtype, JsonFile, Orders, Reading, with_groups
+from kev_mlx.cli.options import Bits, Concurrency, Dtype, JsonFile, Orders, ReadGroup, with_groups
 from kev_mlx.clients import KEY_VARIABLE
 from kev_mlx.errors import KevError
 from kev_mlx.records import Data
@@ -38,7 +38,7 @@ def compare(
     url_model: Annotated[list[str] | None, Option(metavar="NAME", help="The model to ask each server for.")] = None,
     concurrency: Concurrency = None,
     *,
-    reading: Reading,
+    read_options: ReadGroup,
 ) -> None:
     """Compare a candidate with a reference: with labels, which is better; without, where they disagree.
 
@@ -68,7 +68,7 @@ def compare(
     models: Sides = [{"model": name} for name in model or []]
     two_wordings, named = len(questions or []) > 1, len(recorded + servers + models)
     if data is not None and named < 2 and not two_wordings:
-        data = dataset = read_records(data, **reading | {"questions": questions[0] if questions else None})
+        data = dataset = read_records(data, **read_options | {"questions": questions[0] if questions else None})
         if any(record.response is not None for record in dataset):
             recorded.insert(0, {"answers": LOGGED})
     lacks_a_side = len(recorded + servers) == (0 if two_wordings and not recorded else 1)
@@ -90,7 +90,7 @@ def compare(
     _set_on_sides("questions", questions, sides)
 
     reference, candidate = cast(list[Side], sides)
-    comparison = compare(reference, candidate, data, threshold=threshold, micro=micro, **reading)
+    comparison = compare(reference, candidate, data, threshold=threshold, micro=micro, **read_options)
     print_comparison(comparison)
     if out:
         out.write(comparison.to_json())

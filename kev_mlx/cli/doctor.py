@@ -35,8 +35,8 @@ def doctor(
 
 
 def _print_machine(dtype: str) -> None:
-    from kev_convert import home
     from kev_kernels.device import why_accelerators_idle
+    from kev_kernels.home import home
     from kev_mlx.reports.machine import machine_facts
 
     facts = machine_facts() | {"Precision": dtype, "Home": str(home())}

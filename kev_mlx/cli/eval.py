@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kev_mlx.cli.options import Asking, Reading, with_groups
+from kev_mlx.cli.options import ClientGroup, ReadGroup, with_groups
 from kev_mlx.errors import KevError
 
 
@@ -28,8 +28,8 @@ def evaluate(
     ] = 100,
     locked: Annotated[bool, Option("--locked", help="Let this checkpoint read this test file only once.")] = False,
     *,
-    reading: Reading,
-    asking: Asking,
+    read_options: ReadGroup,
+    client_options: ClientGroup,
 ) -> None:
     """Measure how often the answers are right, and find a threshold for each question.
 
@@ -53,8 +53,8 @@ def evaluate(
         order_check=order_check,
         locked=locked,
         save=json,
-        **reading,
-        **asking,
+        **read_options,
+        **client_options,
     )
     print_evaluation(evaluation)
     for page in pages:

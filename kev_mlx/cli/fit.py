@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kev_mlx.cli.options import Base, Bits, DataFile, Dtype, JsonFile, Model, Reading, with_groups
+from kev_mlx.cli.options import Base, Bits, DataFile, Dtype, JsonFile, Model, ReadGroup, with_groups
 from kev_mlx.fitting import DEFAULT_TOLERANCE
 
 
@@ -24,7 +24,7 @@ def fit(
     ] = None,
     json: JsonFile = None,
     *,
-    reading: Reading,
+    read_options: ReadGroup,
     model: Model = None,
     base: Base = None,
     dtype: Dtype = None,
@@ -42,6 +42,6 @@ def fit(
 
     summary = fit(
         data, out, model=model, fast=fast, escalate=escalate, tolerance=tolerance, answers=answers, save=json,
-        base=base, dtype=dtype, bits=bits, **reading,
+        base=base, dtype=dtype, bits=bits, **read_options,
     )  # fmt: skip
     print_fit(summary)

@@ -21,10 +21,11 @@ def models(
       kev-mlx models
       kev-mlx models --remove 9b
     """
-    from kev_convert import home, resolving
+    from kev_convert import resolving
     from kev_convert.store import cache
     from kev_convert.store.budget import gigabytes
     from kev_convert.store.origin import refuse_fitted
+    from kev_kernels.home import home
     from kev_mlx.reports.models import print_models
 
     if refresh is not None and remove is not None:

@@ -68,8 +68,8 @@ def _connecting(
 
 
 # Groups of options, each listed by the signatures above. A command gets a group as one dict of the library's keywords.
-Reading = Annotated[ReadOptions, _reading]
-Asking = Annotated[ClientOptions, _loading, _connecting]
+ReadGroup = Annotated[ReadOptions, _reading]
+ClientGroup = Annotated[ClientOptions, _loading, _connecting]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

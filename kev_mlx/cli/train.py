@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from kev_mlx.cli.calibrate import OneTemperature
-from kev_mlx.cli.options import DataFile, Reading, with_groups
+from kev_mlx.cli.options import DataFile, ReadGroup, with_groups
 from kev_mlx.errors import KevError
 
 
@@ -69,7 +69,7 @@ def train(
         bool | None, Option(help="Recompute layers to save memory. Default: for passes that need it.")
     ] = None,
     *,
-    reading: Reading,
+    read_options: ReadGroup,
 ) -> None:
     """Fine-tune on your labelled rows, calibrate, and report before and after.
 
@@ -100,7 +100,7 @@ def train(
         checkpointing=checkpointing,
         one_temperature=one_temperature,
         **settings,
-        **reading,
+        **read_options,
     )
     copied_base = base if init_from and base and Path(base).is_dir() else None
     serve = ["kev-mlx", "serve", "--model", str(out), *(["--base", copied_base] if copied_base else [])]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
+from kev_mlx.errors import refuse_unknown_keywords
 from kev_mlx.records import ReadOptions
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Options(ReadOptions, ClientOptions, total=False):
 
 
 def split_options(options: Options) -> tuple[ReadOptions, ClientOptions]:
-    reading = {name: value for name, value in options.items() if name in ReadOptions.__optional_keys__}
-    asking = {name: value for name, value in options.items() if name not in reading}
-    return cast(ReadOptions, reading), cast(ClientOptions, asking)
+    refuse_unknown_keywords(options, Options.__optional_keys__)
+    read_options = {name: value for name, value in options.items() if name in ReadOptions.__optional_keys__}
+    client_options = {name: value for name, value in options.items() if name not in read_options}
+    return cast(ReadOptions, read_options), cast(ClientOptions, client_options)

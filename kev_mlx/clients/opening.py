@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any, Unpack
 
 from kev_mlx.clients import KEY_VARIABLE, ClientOptions
@@ -27,11 +26,12 @@ def open_client(**options: Unpack[ClientOptions]) -> Iterator[Client]:
             yield server
         return
     from kev_mlx.clients.local import LocalModel
+    from kev_mlx.kev import Kev
     from kev_mlx.loading import load
 
     if remote.get("api_key") or remote.get("url_model"):
         raise KevError("--api-key and --url-model need --url.")
-    if isinstance(model := given.pop("model", None), str | Path | None):
+    if not isinstance(model := given.pop("model", None), Kev | Client):
         with load(model, **given) as kev:
             yield LocalModel(kev, given.get("base"))
     elif given:

@@ -10,7 +10,7 @@ ANSWER_BYTES = 1024  # an answer with hidden rows counts as one more answer for 
 
 class BranchOutput(NamedTuple):
     logits: Floats  # at temperature 1
-    # If the prompt asks, [2, H]: the mean of the options' rows, and the DECIDE row. For a state's means, [depths, H].
+    # If the prompt asks, [2, H]: the options' mean row, and the last token's. For a state's means, [depths, H].
     hidden: Floats | None = None
 
     @property

@@ -62,31 +62,35 @@ class Engine:
         # Reentrant: the garbage collector may close an abandoned stream, which cancels its jobs, while this is held.
         self._lock = threading.RLock()
         self._arrivals: list[Job] = []
-        self._load = 0  # queued tokens, with those of huge calls scaled down as `submit` describes
+        self._weighted_tokens = 0  # queued tokens, with those of huge calls scaled down as `submit` describes
         self._stepping = False
 
     def submit(self, prompts: Sequence[Prompt], queue_limit: int | None = None) -> list[Future[Outcome]]:
         """Queue prompts together, so that they can share a pass. Cancelling a future drops what is left of its work.
 
-        Raises `BusyError` unless these would leave as much of `queue_limit` tokens free as they take, so that there
-        is always room for smaller calls. No call counts for more than a quarter of it, so that a huge one gets in too.
+        Raises `BusyError` if the queued tokens plus twice these would exceed `queue_limit`, which keeps room for
+        smaller calls. No call counts for more than a quarter of the limit, so that a huge one gets in too.
         """
         require_mlx_thread()
         jobs, tokens = [Job(prompt) for prompt in prompts], sum(prompt.tokens for prompt in prompts)
         weight = 1.0 if queue_limit is None else min(1.0, queue_limit / 4 / max(1, tokens))
         with self._lock:
-            if self.closed:
-                raise ModelError(CLOSED)
-            if self.failure:
-                raise ModelError("The model's worker has stopped.") from self.failure
-            if queue_limit is not None and (excess := self._load + 2 * int(weight * tokens) - queue_limit) > 0:
-                raise BusyError(excess * self.stats.seconds / max(1, self.stats.rows))
+            self.require_open()
+            needed = self._weighted_tokens + 2 * int(weight * tokens)
+            if queue_limit is not None and needed > queue_limit:
+                raise BusyError((needed - queue_limit) * self.stats.seconds / max(1, self.stats.rows))
             for job in jobs:
-                self._enqueue(job, job.prompt.tokens, load=int(weight * job.prompt.tokens))
+                self._enqueue(job, job.prompt.tokens, weighted=int(weight * job.prompt.tokens))
             if not self._stepping:
                 schedule(self._step)
                 self._stepping = True
         return [job.future for job in jobs]
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ModelError(CLOSED)
+        if self.failure:
+            raise ModelError("The model's worker has stopped.") from self.failure
 
     def prefetch(self, prompt: Prompt) -> None:
         """Read the prompt's embeddings on the caller's thread, so that no pass waits for the disk."""
@@ -118,16 +122,16 @@ class Engine:
                 else:
                     on_mlx_thread(free)
 
-    def _enqueue(self, job: Job, tokens: int, load: int) -> None:
-        self._count_queued(1, tokens, load)
-        job.future.add_done_callback(lambda _: self._count_queued(-1, -tokens, -load))
+    def _enqueue(self, job: Job, tokens: int, weighted: int) -> None:
+        self._count_queued(1, tokens, weighted)
+        job.future.add_done_callback(lambda _: self._count_queued(-1, -tokens, -weighted))
         self._arrivals.append(job)
 
-    def _count_queued(self, requests: int, tokens: int, load: int) -> None:
+    def _count_queued(self, requests: int, tokens: int, weighted: int) -> None:
         with self._lock:
             self.queued_requests += requests
             self.queued_tokens += tokens
-            self._load += load
+            self._weighted_tokens += weighted
 
     def _step(self) -> None:
         with self._lock:

@@ -49,7 +49,7 @@ class Outcome:
 class Job:
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
-        self.key = prompt.state.tobytes()
+        self.key = prompt.state.tobytes()  # its state's key in the prefix cache
         self._branch_keys, self.tasks = [], []
         if not prompt.pooling.state_only:
             self._branch_keys = branch_keys(prompt)

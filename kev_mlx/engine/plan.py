@@ -32,7 +32,7 @@ class JobPart:
     """One job's part of a pass."""
 
     job: Job
-    hit: ResumePoint | None  # another request's work that it continues
+    hit: ResumePoint | None  # the prefix, cached or of this pass, that it reuses from another request
     progress: Progress  # once the pass has succeeded
     readouts: int = 0
     computed: list[Task] = field(default_factory=list)  # the tasks that it finishes in this pass

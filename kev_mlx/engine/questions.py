@@ -19,7 +19,7 @@ class Task(NamedTuple):
 
     key: bytes  # a digest of the state and the branch
     branch: Branch
-    forks: tuple[int, ...]  # the lengths of its beginnings that other tasks share, ascending
+    forks: tuple[int, ...]  # the lengths of the prefixes that it shares with other tasks, ascending
     new_rows: int  # its rows, less the beginning that an earlier task computes
 
 

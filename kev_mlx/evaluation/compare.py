@@ -52,11 +52,15 @@ def compare(
         raise KevError(f"The threshold must be a probability from 0 to 1, not {threshold:g}.")
     sides = [{**options, **_as_options(side)} for side in (reference, candidate)]
     given = [side.pop("answers", None) for side in sides]
-    readings, askings = zip(*(split_options(cast(Options, side)) for side in sides), strict=True)
-    if data is None and (not all(map(_is_saved, given)) or any(any(own.values()) for own in readings)):
+    read_options, client_options = zip(*(split_options(cast(Options, side)) for side in sides), strict=True)
+    if data is None and (not all(map(_is_saved, given)) or any(any(own.values()) for own in read_options)):
         raise KevError("Anything but two saved runs needs the requests too. Name their file first.")
+    for answers, own in zip(given, client_options, strict=True):
+        if answers and own and (all(given) or own.keys() - options.keys()):
+            raise KevError(f"Answers that are already recorded need no model. Leave out: {', '.join(own)}.")
+
     answered = [_saved_side(answers) if _is_saved(answers) else None for answers in given]
-    datasets = [] if data is None else _read_for_both(data, *readings, labelled_only=any(answered))
+    datasets = [] if data is None else _read_for_both(data, *read_options, labelled_only=any(answered))
     if datasets:
         seen = frozenset(found for side in answered if side for found in side.seen)
         asked = [side.scored if side else _uniform_answers(own) for side, own in zip(answered, datasets, strict=True)]
@@ -71,10 +75,10 @@ def compare(
             if given[index]:
                 answered[index] = answered[index] or _recorded_side(given[index], dataset)
                 continue
-            if client is None or askings[0] != askings[1]:
+            if client is None or client_options[0] != client_options[1]:
                 opened.close()  # or two models would be in memory at once
-                client = opened.enter_context(open_client(**askings[index]))
-            answered[index] = _model_side(client, dataset, _wording_note(readings[index], readings[1 - index]))
+                client = opened.enter_context(open_client(**client_options[index]))
+            answered[index] = _model_side(client, dataset, _wording_note(read_options[index], read_options[1 - index]))
     first, second = (side for side in answered if side)
     return compare_sides(first, second, threshold, macro=not micro, records=datasets[0] if datasets else ())
 

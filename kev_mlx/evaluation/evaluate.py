@@ -51,18 +51,18 @@ def evaluate(
         run = data.run.model_copy() if isinstance(data, Evaluation) else read_run(sources[0])
         dataset = data.dataset if isinstance(data, Evaluation) else None
     else:
-        reading, asking = split_options(options)
-        given = read_labelled(data, **reading)
-        source_groups((record.source for record in headline_only(given)), groups)
-        with open_client(**asking) as client:
-            lock = ReadLock(client, given)
+        read_options, client_options = split_options(options)
+        all_rows = read_labelled(data, **read_options)
+        source_groups((record.source for record in headline_only(all_rows)), groups)
+        with open_client(**client_options) as client:
+            lock = ReadLock(client, all_rows)
             if locked:
                 lock.require_unread()
             elif lock.path.exists():
                 say("This checkpoint has had its one --locked read of this file. This is another.")
             seen = client.seen.all
-            dataset = without_seen(given, seen, learned_by(client.name))
-            if client.stages and asking.get("url"):
+            dataset = without_seen(all_rows, seen, learned_by(client.name))
+            if client.stages and client_options.get("url"):
                 say("A server does not say which rows its model was fitted on. Be sure that these are others.")
             scored = answer_records(client, dataset.name, dataset)
             ask_again = partial(answer_records, client, dataset.name, activity="Trying other option orders in")
@@ -74,8 +74,8 @@ def evaluate(
                 records=len(dataset),
                 unlabelled=dataset.unlabelled,
                 skipped=dataset.skipped + dataset.empty,
-                seen=len(given) - len(dataset),
-                seen_digests=join_digests(frozenset(found for record in given for found in seen_digests(seen, record))),
+                seen=len(all_rows) - len(dataset),
+                seen_digests=join_digests(frozenset().union(*(seen_digests(seen, row) for row in all_rows))),
                 order_check=check_order(ask_again, headline_only(dataset), scored, order_check),
                 rows=scored,
             )

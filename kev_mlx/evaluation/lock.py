@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from kev_convert.files import home
+from kev_kernels.home import home
 from kev_mlx.clients.client import Client
 from kev_mlx.errors import KevError
 from kev_mlx.records.dataset import Dataset

@@ -44,7 +44,7 @@ class Evaluation:
     set_aside: dict[str, dict[str, Any]]  # questions outside the other figures, by variant or source
     recommendation: Recommendation  # for all questions pooled, which promises nothing about any one of them
     dataset: Dataset | None  # None for a saved run, which holds no states
-    sources: Sequence[Path] = ()  # the files read; what is written from it is no more readable than they are
+    sources: Sequence[Path] = ()  # the input files, whose permissions its outputs must not exceed
 
     @cached_property
     def records(self) -> dict[int, Record]:

@@ -34,6 +34,7 @@ class ModelPass:
     def __init__(
         self, kev: Kev, data: str, states: Sequence[DistinctState], questions: Sequence[RepeatedQuestion]
     ) -> None:
+        kev.engine.require_open()
         geometry = kev.engine.runner.backbone.geometry
         self.kev, self.layers = kev, len(geometry.layer_types)
         self.depths = pooled_depths(self.layers)

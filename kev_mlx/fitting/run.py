@@ -49,7 +49,7 @@ def fit(
     base: str | Path | None = None,
     dtype: str | None = None,
     bits: int | None = None,
-    **reading: Unpack[ReadOptions],
+    **read_options: Unpack[ReadOptions],
 ) -> FitSummary:
     """Fit `model` to the questions that the rows repeat, and write the result to `out`, which `load` takes.
 
@@ -61,7 +61,7 @@ def fit(
         raise KevError(f"--tolerance is a share above 0 and below 0.5, such as 0.02, and cannot be {tolerance}.")
     require_replaceable(out := Path(out).expanduser())
     require_apart({"--json": save, "--out": out})
-    dataset = read_records(data, **reading)
+    dataset = read_records(data, **read_options)
     summary_file = ResultFile(Path(save), SAVED_SUMMARY, dataset.files) if save else None
     can_use_logs = fast and not escalate and not any(record.labels for record in dataset)
     if answers:

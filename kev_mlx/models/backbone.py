@@ -50,8 +50,9 @@ class Backbone(nn.Module):
         self.load_weights(list(weights.items()))
 
     @classmethod
-    def from_converted(cls, model: Converted) -> Self:
-        return cls(model.geometry, DiskEmbedding(model.embedding()), model.weights(), model.manifest.bits)
+    def from_converted(cls, model: Converted, weights: Mapping[str, mx.array] | None = None) -> Self:
+        """`weights` are the model's own, if they are in memory already."""
+        return cls(model.geometry, DiskEmbedding(model.embedding()), weights or model.weights(), model.manifest.bits)
 
     def __call__(
         self,

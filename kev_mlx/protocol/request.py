@@ -32,14 +32,21 @@ OptionName = Annotated[str, Field(min_length=0)]
 
 
 class Parsed(BaseModel):
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise _request_error(error) from None
+
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]  # or `parse` would call it for each question
+
     @classmethod
     def parse(cls, data: Any) -> Self:
         """Validate decoded JSON or Python values. The error says where and why, and repeats none of the content."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            details = error.errors(include_input=False)[:MAX_PROBLEMS]
-            raise RequestError(*(Problem(_location(e["loc"]), e["msg"], e["type"]) for e in details)) from None
+            raise _request_error(error) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -60,6 +67,11 @@ class Parsed(BaseModel):
 @cache
 def _field_names(model: type[BaseModel]) -> dict[str, tuple[str, ...]]:
     return {name: OTHER_NAMES.get(name, ()) for name in model.model_fields}
+
+
+def _request_error(error: ValidationError) -> RequestError:
+    details = error.errors(include_input=False)[:MAX_PROBLEMS]
+    return RequestError(*(Problem(_location(each["loc"]), each["msg"], each["type"]) for each in details))
 
 
 def _location(path: tuple[str | int, ...]) -> tuple[str | int, ...]:

@@ -7,11 +7,12 @@ from operator import is_
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator
+from pydantic import AfterValidator, TypeAdapter
 from pydantic_core import PydanticCustomError, to_jsonable_python
 
 MAX_DEPTH = 32
 SURROGATE = re.compile("[\ud800-\udfff]")
+_ANY = TypeAdapter[Any](Any)
 
 
 def as_json(value: Any, depth: int = 0) -> Any:
@@ -38,13 +39,21 @@ def as_json(value: Any, depth: int = 0) -> Any:
 
 def _convert_one_level(value: Any) -> Any:
     """Convert one level. Models, dataclasses, enums and dates come out as the TypeSafe SDK would send them."""
-    if isinstance(value, Set | bytes | bytearray):  # a set has no order, and bytes have no encoding
-        raise _unreadable(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Sequence) and not isinstance(value, str):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray):
         return list(value)
+    _refuse_sets_and_bytes(_ANY.dump_python(value))  # this opens models and dataclasses, and converts nothing in them
     return to_jsonable_python(value, fallback=_from_numpy)
+
+
+def _refuse_sets_and_bytes(value: Any) -> None:
+    """A set has no order, and bytes have no encoding. Pydantic would guess at both."""
+    if isinstance(value, Set | bytes | bytearray):
+        raise _unreadable(value)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_sets_and_bytes(item)
 
 
 def _from_numpy(value: Any) -> Any:

@@ -24,7 +24,7 @@ class Record:
     source: str
     variant: str
     digest: str  # of the state and all the row's questions as the model reads them, however the file spells them
-    key: str = ""  # `_meta.id`, else custom/N: what upstream seeds a record's augmentation with
+    augmentation_seed: str = ""  # `_meta.id`, else custom/N, as upstream has it
     cells: dict[str, Any] = field(default_factory=dict)  # the row's own columns; for a whole request, just its `id`
     response: Any = None  # the one logged beside the request
 
@@ -64,7 +64,7 @@ def new_record(
         source=_name("_meta.source", meta.get("source"), "custom"),
         variant=_name("_meta.variant", meta.get("variant"), "clean"),
         digest=digest([render(request.state, ("state",)), sorted(questions.items())]),
-        key=_name("_meta.id", meta.get("id"), position),
+        augmentation_seed=_name("_meta.id", meta.get("id"), position),
         cells=cells,
         response=data if "answers" in data else data.get("response"),
     )

@@ -2,9 +2,15 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
+from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kev_mlx.errors import KevError
+from kev_mlx.protocol.values import as_json
 from kev_mlx.records.files import InputFile, decode_json
 
 MOST_KEYS = 2000
@@ -23,7 +29,9 @@ class ObjectRows:
 
     @classmethod
     def of(cls, items: Iterable[Any]) -> "ObjectRows":
-        """The rows of dicts, pydantic models or a pandas DataFrame."""
+        """The rows of dicts, pydantic models, dataclasses or a pandas DataFrame."""
+        if isinstance(items, Mapping):
+            raise KevError("The data is one dict. Give a list of rows, or a file.")
         held = list(items.to_dict("records") if hasattr(items, "columns") else items)  # type: ignore[attr-defined]
         return cls([Row(number, _object(_with_text_keys(item))) for number, item in enumerate(held, 1)].__iter__)
 
@@ -43,15 +51,20 @@ class ObjectRows:
 
 
 def cell_value(value: Any) -> Any:
-    """The text that a CSV file would hold, so that every format gives one state. Arrays and objects stay."""
+    """The text that a CSV file would hold, so that every format gives one state. Arrays and objects stay JSON."""
+    if type(value) is not str:
+        if value is None or _is_pandas_blank(value):
+            return ""
+        if isinstance(value, date | time | timedelta) or type(value).__name__ in ("Period", "Interval"):  # pandas'
+            return str(value)
+        try:
+            value = as_json(value)
+        except ValueError:  # such as a set; it is refused if the model is to read it
+            return value
     if isinstance(value, str):
         return value.replace("\r\n", "\n").replace("\r", "\n")
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, dict | list):
         return value
-    if hasattr(value, "tolist"):  # numpy
-        return cell_value(value.tolist())
-    if value is None or (value != value) is not False:  # pandas' blanks, NaN, NaT and NA, do not equal themselves
-        return ""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and value.is_integer():  # a workbook has no other kind of number
@@ -64,6 +77,11 @@ def cell_text(value: Any) -> str:
     return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)
 
 
+def _is_pandas_blank(value: Any) -> bool:
+    """NaN, NaT or NA."""
+    return bool(value != value) if isinstance(value, Number | date | np.generic) else type(value).__name__ == "NAType"
+
+
 def _decoded(line: int, text: str) -> Row:
     try:
         return Row(line, _object(decode_json(text.removeprefix("\ufeff"))))  # each of several joined files has a BOM
@@ -72,9 +90,12 @@ def _decoded(line: int, text: str) -> Row:
 
 
 def _with_text_keys(item: Any) -> Any:
-    item = item.model_dump() if hasattr(item, "model_dump") else item
+    if hasattr(item, "model_dump"):
+        item = item.model_dump(by_alias=True)
+    elif is_dataclass(item):
+        item = {field.name: getattr(item, field.name) for field in fields(item)}
     return {str(key): value for key, value in item.items()} if isinstance(item, Mapping) else item
 
 
 def _object(item: Any) -> Mapping[str, Any] | KevError:
-    return item if isinstance(item, Mapping) else KevError("Must be one object, {...}")
+    return item if isinstance(item, Mapping) else KevError(f"Must be one object, {{...}}, not {type(item).__name__}")

@@ -1,13 +1,14 @@
 """The one reader: rows of any format become records, one at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Unpack
 
 from kev_convert.console import say
-from kev_mlx.errors import KevError
+from kev_mlx.errors import KevError, refuse_unknown_keywords
 from kev_mlx.protocol.render import render_questions
 from kev_mlx.protocol.request import Request
+from kev_mlx.protocol.values import as_json
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.files import InputFile, read_object
 from kev_mlx.records.labels import Label, is_blank, option_index
@@ -36,14 +37,15 @@ class Table:
     """Rows are whole requests, or else are flat and get their questions from the options."""
 
     def __init__(self, data: Data, **options: Unpack[ReadOptions]) -> None:
-        if unknown := options.keys() - ReadOptions.__optional_keys__:
-            raise TypeError(f"Unknown keyword {min(unknown)!r}")
+        refuse_unknown_keywords(options, ReadOptions.__optional_keys__)
         questions, columns, labels = options.get("questions"), options.get("columns"), options.get("labels") or {}
-        columns, id_column = [columns] if isinstance(columns, str) else columns or [], options.get("id_column")
+        if isinstance(columns, Set) or not isinstance(labels, Mapping):
+            raise KevError("`columns` must be a list, in the order to read, and `labels` a dict of question to column.")
+        columns, id_column = [columns] if isinstance(columns, str) else list(columns or []), options.get("id_column")
         self.source = InputFile(data, options.get("encoding")) if isinstance(data, str | Path) else None
-        self.name = self.source.name if self.source else "the rows"
+        self.name = self.source.name if self.source else "the data"
         self.files = [self.source.path] if self.source else []
-        self.template = None if questions is None else read_questions(questions)  # a request with no state
+        self.template = None if questions is None else read_questions(questions)  # each row's request, less its state
         self.questions = render_questions(self.template.questions) if self.template else {}
 
         given = [*columns, *labels.values(), *([id_column] if id_column else [])]
@@ -61,7 +63,7 @@ class Table:
         found = {name: self._find(labels.get(name, name), required=name in labels) for name in self.questions}
         self.label_columns = {name: column for name, column in found.items() if column}
         chosen = list(dict.fromkeys(self._find(column, required=True) or "" for column in columns))
-        # Objects that have a `state` are requests without their questions, and their other keys are not columns.
+        # A flat row is made of columns. An object that has a `state` is not: it is a request without its questions.
         self.flat = bool(self.sheet or chosen or (self.questions and not {"state", "request"} & {*self.columns}))
         self.state_columns = chosen or self._default_columns()
         self.chose_columns = bool(chosen)
@@ -132,7 +134,12 @@ class Table:
         return Request.parse({**data, "questions": self.template.questions})
 
     def _state(self, cells: dict[str, Any]) -> Any:
-        state = {name: cell.strip() if isinstance(cell := cells[name], str) else cell for name in self.state_columns}
+        state = {}
+        for name in self.state_columns:
+            try:
+                state[name] = as_json(cell.strip() if isinstance(cell := cells[name], str) else cell)
+            except ValueError as error:
+                raise KevError(f"column {name}: {error}") from None
         if not any(state.values()):
             several = len(state) > 1
             raise EmptyRowError("The state's columns are empty" if several else f"The column {min(state)!r} is empty")

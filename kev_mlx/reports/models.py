@@ -1,9 +1,10 @@
 """The releases, and the conversions kept on this machine, as tables."""
 
-from kev_convert import RELEASES, Precision, home
+from kev_convert import RELEASES, Precision
 from kev_convert.store import budget
 from kev_convert.store.cache import CacheKey, cached_entries
 from kev_convert.store.origin import HubId
+from kev_kernels.home import home
 from kev_mlx.reports.table import print_table
 
 

@@ -80,4 +80,4 @@ def as_example(record: Record) -> TrainingExample:
         label = record.labels[name]
         hard = [float(index == label.index) for index in range(len(question.keys))]
         questions.append(TrainingQuestion(question, label.target or hard, soft=label.target is not None))
-    return TrainingExample(record.key, record.request.state, questions)
+    return TrainingExample(record.augmentation_seed, record.request.state, questions)

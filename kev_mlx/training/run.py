@@ -17,7 +17,7 @@ from kev_kernels.device import OUT_OF_MEMORY
 from kev_mlx.calibration.answers import collect_answers
 from kev_mlx.calibration.choosing import choose_calibration
 from kev_mlx.clients.local import LocalModel
-from kev_mlx.errors import KevError
+from kev_mlx.errors import KevError, refuse_unknown_keywords
 from kev_mlx.evaluation.answering import answer_records
 from kev_mlx.evaluation.metrics import headline_only
 from kev_mlx.records import Data, ReadOptions
@@ -26,6 +26,7 @@ from kev_mlx.records.seen import SeenRows, digests_of, without_seen
 from kev_mlx.training.data import as_example, encode, hold_out, require_lengths
 from kev_mlx.training.memory import require_memory
 from kev_mlx.training.output import write_trained
+from kev_mlx.training.recipe import Recipe
 from kev_mlx.training.report import TrainingReport, measure_change
 from kev_mlx.training.resume import ResumeFile, TrainingState, lock_output, run_identity
 from kev_mlx.training.source import TrainingSource
@@ -50,15 +51,16 @@ def train(
     **settings: Any,
 ) -> TrainingReport:
     """Train on labelled rows and write a release folder. The other keywords are those of `Recipe` and `ReadOptions`."""
+    refuse_unknown_keywords(settings, {*Recipe.model_fields, *ReadOptions.__optional_keys__})
     require_vacant(out := Path(out))
     if dev is not None and "holdout" in settings:
         raise KevError("Give --dev or --holdout, not both.")
-    reading = {name: settings.pop(name) for name in ReadOptions.__optional_keys__ & settings.keys()}
+    read_options = {name: settings.pop(name) for name in ReadOptions.__optional_keys__ & settings.keys()}
     source = TrainingSource(init_from, base, date_facts)
     recipe, encoder = source.recipe(settings), source.encoder
 
     checks = [check] if isinstance(check, str | Path) else check
-    datasets = [read_labelled(rows, **reading) for rows in (data, dev, *checks) if rows is not None]
+    datasets = [read_labelled(rows, **read_options) for rows in (data, dev, *checks) if rows is not None]
     for dataset in datasets:
         require_lengths(dataset, encoder, recipe.max_state)
     records, eval_sets = datasets[0].records, []

@@ -1,5 +1,6 @@
 """What a run starts from: a release or a bare base."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class TrainingSource:
 
     def __init__(self, init_from: str | Path | None, base: str | Path | None, date_facts: bool | None = None) -> None:
         """Alone, `base` is a folder or a Hub id[@revision]. With `init_from`, it is a copy of its base, or its name."""
-        self.init_from = str(init_from) if init_from else None
+        self.init_from = os.fspath(init_from) if init_from else None
         self.parent = _open_parent(self.init_from, base) if self.init_from else None
         if self.parent:
             self.backbone, self.tokenizer = self.parent.backbone, self.parent.tokenizer()

@@ -50,12 +50,13 @@ def create_app(
 ) -> Starlette:
     """An ASGI app that serves a loaded model, or several by name, the default first. The caller closes them."""
     named = {public_name(models.manifest.source): models} if isinstance(models, Kev) else models
-    if not named:
-        raise KevError("Give create_app at least one model.")
+    if not (isinstance(named, Mapping) and named and all(isinstance(kev, Kev) for kev in named.values())):
+        raise KevError("Give create_app at least one model, as `kev_mlx.load` returns it, or several by name.")
     if key == "":  # such as a variable that was not set
         raise KevError("The key is empty. Give create_app a secret, or key=None to let in everyone.")
+    origins = (allow_origins,) if isinstance(allow_origins, str) else tuple(allow_origins)
     pool = ModelPool([ServedModel(name) for name in named])
-    app = build_app(Health(pool), Access(key=key, origins=tuple(allow_origins)), queue_tokens)
+    app = build_app(Health(pool), Access(key=key, origins=origins), queue_tokens)
     for model in pool.models:
         pool.add_copy(model, LoadedModel(named[model.name]))
     return app

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Thread
 
-import kev_convert
 from kev_convert import Converted
 from kev_convert.checkpoint import trained_digests
 from kev_convert.store.budget import weight_bytes
 from kev_convert.store.origin import locate, stamp
+from kev_kernels.home import home
 from kev_mlx.errors import CheckpointError, KevError
 from kev_mlx.kev import Kev
 from kev_mlx.loading import ResolvedModel, open_model, resolve_model
@@ -52,7 +52,7 @@ class ModelSource:
         own = resolved._replace(models=[replace(converted) for converted in resolved.models])
         kev = open_model(own, self.settings)
         for converted in own.models:
-            if not converted.folder.is_relative_to(kev_convert.home().resolve()):
+            if not converted.folder.is_relative_to(home().resolve()):
                 Thread(target=_detach, args=(converted,), name="model-detacher", daemon=True).start()
         return kev
 

@@ -14,6 +14,7 @@ from kev_convert import CheckpointError, Converted, digests, embedding
 from kev_convert.errors import ModelChangedError
 from kev_convert.formats.precision import Precision
 from kev_convert.geometry import EMBEDDING
+from kev_kernels.home import home
 from kev_mlx import loading
 from kev_mlx.evaluation import fidelity
 from tests.convert.support import edit_json, edit_tensors, zero_some
@@ -142,7 +143,7 @@ def test_a_table_is_cloned_where_the_file_system_can(same_volume, overwritten_fi
 
     monkeypatch.setattr(embedding, "_libc", SimpleNamespace(fclonefileat=fclonefileat))
     live, new = live_and_new
-    table, expected, before = live.embedding(), live.read(EMBEDDING), set(kev_convert.home().iterdir())
+    table, expected, before = live.embedding(), live.read(EMBEDDING), set(home().iterdir())
     if overwritten_first:
         copy_over(new.folder, live.folder)
         with pytest.raises(ModelChangedError):
@@ -151,7 +152,7 @@ def test_a_table_is_cloned_where_the_file_system_can(same_volume, overwritten_fi
         table.detach()
         copy_over(new.folder, live.folder)
         np.testing.assert_array_equal(table[TOKENS], expected[TOKENS])
-    assert set(kev_convert.home().iterdir()) == before
+    assert set(home().iterdir()) == before
 
 
 def test_touching_linking_renaming_or_deleting_a_model_in_use_changes_nothing(live_and_new, tmp_path):

@@ -87,7 +87,7 @@ def test_a_command_that_needs_weights_asks_for_the_parent(run, sheet, fitted, tm
     ("rows", "options", "message"),
     [
         (UNLABELLED, {}, "has a label. Name the labels' column"),
-        (ROWS[:19] * 5, {}, "at least 20 different labelled rows, and the rows has at most 19"),
+        (ROWS[:19] * 5, {}, "at least 20 different labelled rows, and the data has at most 19"),
         (ROWS, {"tolerance": 2}, "--tolerance is a share"),
         (ROWS, {"tolerance": float("nan")}, "--tolerance is a share"),
         (ROWS, {"escalate": "demo"}, "names the model that is being fitted"),

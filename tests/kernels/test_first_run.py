@@ -16,6 +16,7 @@ import kev_kernels.metal
 from kev_kernels import choice, probe, verdicts
 from kev_kernels.cpu import CPU
 from kev_kernels.export import variants
+from kev_kernels.home import home
 from kev_kernels.metal import METAL
 from kev_kernels.ops import OPS
 from kev_kernels.ops.attention import LONG_PREFIX
@@ -243,7 +244,7 @@ def test_a_verdict_holds_for_one_shape_type_system_and_source(probes, monkeypatc
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"[]", b'{"kernel": "attention", "timings": 3}'])
 def test_a_damaged_record_is_made_again(damage, probes):
     verdict = verdict_on(ATTENTION, mx.float16)
-    [record] = (kev_convert.home() / "kernels").iterdir()
+    [record] = (home() / "kernels").iterdir()
     record.write_bytes(damage)
     assert verdict_on(ATTENTION, mx.float16) == verdict_on(ATTENTION, mx.float16) == verdict
     assert len(probes) == 2

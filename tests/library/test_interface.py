@@ -83,6 +83,32 @@ def test_a_stream_gives_the_answers_before_a_bad_request():
         next(stream)
 
 
+def test_a_stream_answers_all_that_it_read_before_its_source_failed():
+    def source():
+        yield from map(request, range(10))
+        raise OSError("the disk has gone")
+
+    stream = golden.load().stream(source())
+    assert len(list(islice(stream, 10))) == 10
+    with pytest.raises(OSError, match="the disk has gone"):
+        next(stream)
+
+
+def test_an_abandoned_stream_leaves_its_source_open():
+    source = (request(number) for number in count())
+    stream = golden.load().stream(source)
+    next(stream)
+    stream.close()
+    assert next(source)["state"] == "ticket 3"
+
+
+def test_a_question_built_wrongly_is_a_request_error():
+    with pytest.raises(kev_mlx.RequestError, match="criteria: Input should be a valid dictionary"):
+        Choice(criteria=["a", "b"])
+    with pytest.raises(kev_mlx.RequestError, match=r"^questions.q.choice.criteria: Input should"):
+        golden.load().decide("x", {"q": {"type": "choice", "criteria": ["a", "b"]}})
+
+
 def test_a_finished_request_is_freed_without_the_garbage_collector():
     kev = golden.load()
     gc.disable()

@@ -259,6 +259,30 @@ def test_python_objects_read_as_the_json_that_they_stand_for():
     assert json.dumps(Request.parse({"state": state, "questions": NOUL}).state) == json.dumps(expected)
 
 
+@pytest.mark.parametrize("inner", [{"a", "b"}, frozenset("ab"), b"ab"])
+def test_a_set_or_bytes_inside_an_object_is_refused(inner):
+    @dataclass
+    class Ticket:
+        tags: object
+
+    class Model(BaseModel):
+        tags: object
+
+    for state in (Ticket(inner), Model(tags=[inner]), Model(tags={"first": Ticket(inner)})):
+        with pytest.raises(RequestError, match=f"state: .* not {type(inner).__name__} objects"):
+            Request.parse({"state": state, "questions": NOUL})
+
+
+def test_an_object_that_holds_itself_is_refused():
+    @dataclass
+    class Thread:
+        replies: list
+
+    (state := Thread([])).replies.append(state)
+    with pytest.raises(RequestError, match="state: "):
+        Request.parse({"state": state, "questions": NOUL})
+
+
 FRAGMENTS = [
     "a",
     "The",

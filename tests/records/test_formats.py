@@ -4,10 +4,16 @@ import csv
 import io
 import json
 import sys
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from enum import Enum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
+from pydantic import create_model
 from xlsxwriter import Workbook
 
 from kev_mlx.errors import KevError
@@ -203,3 +209,55 @@ def test_responses_without_digests_pair_by_their_ids_and_never_by_position():
     assert [record.response["answers"] for record in read_answers(path, dataset)] == ["a", "b"]
     with pytest.raises(KevError, match="Nothing shows which request"):
         read_answers(write_lines(path, [{"answers": name} for name in "ab"]), dataset)
+
+
+class Team(Enum):
+    LATE = "shipping"
+
+
+@dataclass
+class Ticket:
+    body: object
+    team: object = None
+
+
+@pytest.mark.parametrize(
+    ("cell", "read_as"),
+    [
+        (Team.LATE, "shipping"),
+        (np.float32(0.1), "0.1"),
+        (np.datetime64("2024-05-01T09:30", "ns"), "2024-05-01T09:30"),
+        (datetime(2024, 5, 1, 9, 30), "2024-05-01 09:30:00"),
+        (type("Period", (), {"__str__": lambda _: "2024-05"})(), "2024-05"),  # as pandas has it
+        (np.bool_(False), "false"),
+        (Ticket(Team.LATE), {"body": "shipping", "team": None}),
+        (({(1, 2): np.int8(3)},), [{"[1, 2]": 3}]),
+        ("half an emoji \ud83d", "half an emoji \ufffd"),
+    ],
+)
+def test_a_python_value_in_a_cell_is_read_as_its_json(cell, read_as):
+    row = create_model("Row", body=(Any, ...), team=(Any, ...))(body=cell, team=Team.LATE)
+    for given in ({"body": cell, "team": Team.LATE}, Ticket(cell, Team.LATE), row):
+        [record] = read_labelled([given], questions=QUESTIONS)
+        assert record.request.state == read_as
+        assert record.questions["team"].keys[record.labels["team"].index] == "shipping"
+
+
+@pytest.mark.parametrize("cell", [{"a", "b"}, b"abc", object(), {"deep": [float("nan")]}, Ticket({"a"})])
+def test_a_cell_that_has_no_one_text_is_refused_only_if_the_model_would_read_it(cell):
+    rows = [{"text": "Late", "extra": cell}]
+    with pytest.raises(KevError, match=r"line 1: column extra: (Kev reads text|NaN)"):
+        read_records(rows, questions=QUESTIONS)
+    assert read_records(rows, questions=QUESTIONS, columns=["text"])[0].request.state == "Late"
+
+
+@pytest.mark.parametrize("blank", [np.float32("nan"), np.datetime64("NaT"), Decimal("nan"), type("NAType", (), {})()])
+def test_every_kind_of_blank_is_an_empty_cell(blank):
+    assert read_records([{"a": "x", "b": blank}], questions=QUESTIONS)[0].request.state == {"a": "x", "b": ""}
+
+
+def test_columns_may_be_any_ordered_iterable():
+    chosen = read_records(ROWS, questions=QUESTIONS, columns=(name for name in ["body"]))
+    assert chosen.columns == ["body"]
+    with pytest.raises(KevError, match="must be a list"):
+        read_records(ROWS, questions=QUESTIONS, columns={"body", "subject"})

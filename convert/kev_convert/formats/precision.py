@@ -30,7 +30,7 @@ class Precision:
         if self.dtype not in DTYPES:
             raise CheckpointError(f"The dtype {self.dtype!r} is not one of {', '.join(DTYPES)}.")
         if self.bits not in (None, *BITS):
-            raise CheckpointError(f"Weights can be quantized to 8, 6 or 4 bits, not {self.bits}.")
+            raise CheckpointError(f"Weights can be quantized to 8, 6 or 4 bits, not {self.bits!r}.")
 
     def __str__(self) -> str:
         return f"{self.dtype}-{self.bits}bit" if self.bits else self.dtype

@@ -12,9 +12,10 @@ from filelock import FileLock, Timeout
 
 from kev_convert.console import say
 from kev_convert.errors import CheckpointError
-from kev_convert.files import clear_abandoned, home, remove_folder, write_json
+from kev_convert.files import clear_abandoned, remove_folder, write_json
 from kev_convert.formats.reading import read_json
 from kev_convert.store.origin import HubId, locate, stamp
+from kev_kernels.home import home
 
 PUBLISHED = "published"  # in place of a precision: a model that the Hub held already converted
 _RECORD = "cached.json"
