@@ -1,6 +1,6 @@
 """The one reader: rows of any format become records, one at a time."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -39,9 +39,10 @@ class Table:
     def __init__(self, data: Data, **options: Unpack[ReadOptions]) -> None:
         refuse_unknown_keywords(options, ReadOptions.__optional_keys__)
         questions, columns, labels = options.get("questions"), options.get("columns"), options.get("labels") or {}
-        if isinstance(columns, Set) or not isinstance(labels, Mapping):
+        if isinstance(columns, set | frozenset) or not isinstance(labels, Mapping):
             raise KevError("`columns` must be a list, in the order to read, and `labels` a dict of question to column.")
-        columns, id_column = [columns] if isinstance(columns, str) else list(columns or []), options.get("id_column")
+        columns = [columns] if isinstance(columns, str) else [] if columns is None else list(columns)
+        id_column = options.get("id_column")
         self.source = InputFile(data, options.get("encoding")) if isinstance(data, str | Path) else None
         self.name = self.source.name if self.source else "the data"
         self.files = [self.source.path] if self.source else []

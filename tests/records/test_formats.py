@@ -257,7 +257,8 @@ def test_every_kind_of_blank_is_an_empty_cell(blank):
 
 
 def test_columns_may_be_any_ordered_iterable():
-    chosen = read_records(ROWS, questions=QUESTIONS, columns=(name for name in ["body"]))
-    assert chosen.columns == ["body"]
+    names = ["body", "subject"]
+    for columns in (iter(names), dict.fromkeys(names).keys(), np.array(names)):
+        assert read_records(ROWS, questions=QUESTIONS, columns=columns).columns == names
     with pytest.raises(KevError, match="must be a list"):
         read_records(ROWS, questions=QUESTIONS, columns={"body", "subject"})
