@@ -43,9 +43,9 @@ def calibrate(
     """
     is_list_of_files = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
     inputs: list[Any] = list(data) if is_list_of_files else [data]  # type: ignore[arg-type]
-    if isinstance(data, Evaluation) or any(map(is_run, inputs)):
+    if run := "The evaluation" if isinstance(data, Evaluation) else next(filter(is_run, inputs), None):
         if out or any(options.values()) or len(inputs) > 1:
-            raise KevError("A saved run is not answered again and holds no model. Give it alone.")
+            raise KevError(f"{run} is a saved run, which is not answered again and holds no model. Give it alone.")
         return _calibrate_run(inputs[0], save)
     read_options, client_options = split_options(options)
     if out:

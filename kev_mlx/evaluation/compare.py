@@ -56,8 +56,9 @@ def compare(
     if data is None and (not all(map(_is_saved, given)) or any(any(own.values()) for own in read_options)):
         raise KevError("Anything but two saved runs needs the requests too. Name their file first.")
     for answers, own in zip(given, client_options, strict=True):
-        if answers and own and (all(given) or own.keys() - options.keys()):
-            raise KevError(f"Answers that are already recorded need no model. Leave out: {', '.join(own)}.")
+        named = [name for name, value in own.items() if value is not None]
+        if answers and named and (all(given) or {*named} - options.keys()):
+            raise KevError(f"Answers that are already recorded need no model. Leave out: {', '.join(named)}.")
 
     answered = [_saved_side(answers) if _is_saved(answers) else None for answers in given]
     datasets = [] if data is None else _read_for_both(data, *read_options, labelled_only=any(answered))

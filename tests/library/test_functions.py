@@ -47,6 +47,7 @@ def test_a_misspelt_keyword_is_named_with_the_right_one(kev, evaluation, tmp_pat
 def test_a_model_that_would_not_be_used_is_refused(evaluation):
     with pytest.raises(KevError, match="Leave out: model"):
         kev_mlx.compare(evaluation, evaluation, model="demo")
+    assert kev_mlx.compare(evaluation, evaluation, model=None, url=None).same_model  # None leaves an option out
 
 
 def test_a_loaded_model_is_not_taken_for_a_name(kev, tmp_path):
@@ -71,6 +72,8 @@ def test_fitting_a_closed_model_says_so(tmp_path):
 def test_an_evaluation_stands_for_its_saved_run(kev, evaluation, tmp_path):
     (saved := tmp_path / "run.json").write_bytes(evaluation.to_json())
     assert kev_mlx.calibrate(evaluation).figures() == kev_mlx.calibrate(saved).figures()
+    with pytest.raises(KevError, match=r"run\.json is a saved run"):
+        kev_mlx.calibrate([EXPORT, saved])
     for name, run in (("a.csv", evaluation), ("b.csv", saved)):
         kev_mlx.answer_file(ROWS, tmp_path / name, questions=QUESTIONS, model=kev, thresholds=run)
     assert (tmp_path / "a.csv").read_bytes() == (tmp_path / "b.csv").read_bytes()
