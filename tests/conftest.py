@@ -52,3 +52,16 @@ def page(request):
 def own_weights():
     """Loads of one model share its weights, so one that another file's tests still hold would hide their cost."""
     import_module("kev_mlx.loading")._weights_in_use.clear()
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with import_module("kev_mlx").load("demo") as kev:
+        yield kev
+
+
+@pytest.fixture(scope="module")
+def evaluation(demo):
+    """The demo model on the example export."""
+    examples, evaluate = Path(__file__).parents[1] / "examples", import_module("kev_mlx").evaluate
+    return evaluate(examples / "export.csv", questions=examples / "routing.json", model=demo, order_check=0)

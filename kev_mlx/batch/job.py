@@ -91,7 +91,7 @@ class BatchJob:
         restrict(self._out, self._sources)
 
     def _require_replaceable_output(self, earlier: dict[str, Any], job: dict[str, Any], client: Client) -> None:
-        """Refuse an output whose replacement would lose something."""
+        """Refuse an output whose replacement would lose something. The answers in one of format 1 join the journal."""
         with self._out.open("rb") as file:
             if "format" in earlier:
                 intact = self.journal.wrote(file)

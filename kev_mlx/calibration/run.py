@@ -17,8 +17,8 @@ from kev_mlx.clients.opening import open_client
 from kev_mlx.errors import KevError, ModelChangedError
 from kev_mlx.evaluation.answering import identify
 from kev_mlx.evaluation.metrics import headline_only
-from kev_mlx.evaluation.saved import RunSetup, is_run, read_run
-from kev_mlx.evaluation.summary import Evaluation
+from kev_mlx.evaluation.saved import RunSetup, is_run
+from kev_mlx.evaluation.summary import Evaluation, run_of
 from kev_mlx.kev import Kev
 from kev_mlx.loading import default_model
 from kev_mlx.records import Data
@@ -85,7 +85,7 @@ def _calibrate_run(saved: str | Path | Evaluation, save: str | Path | None) -> C
     """A saved run has no hidden rows, so it gets one temperature."""
     sources = saved.sources if isinstance(saved, Evaluation) else [Path(saved)]
     figures = ResultFile(Path(save), SAVED_CALIBRATION, sources) if save else None
-    run = saved.run if isinstance(saved, Evaluation) else read_run(Path(saved))
+    run = run_of(saved)
     questions, about = headline_only(run.rows), run.model_dump(include=set(RunSetup.model_fields) - {"wordings"})
     about["records_set_aside"] = len({question.line for question in run.rows if not question.headline})
     return _record(choose_calibration(Answers(questions, questions, [])), about, figures)

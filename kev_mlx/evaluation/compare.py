@@ -12,9 +12,8 @@ from kev_mlx.errors import KevError
 from kev_mlx.evaluation.answering import answer_records, identify, score_reply
 from kev_mlx.evaluation.comparison import AnsweredSide, Comparison, compare_sides, unseen
 from kev_mlx.evaluation.pairing import paired
-from kev_mlx.evaluation.saved import read_run
 from kev_mlx.evaluation.scored import ScoredQuestion, score_probabilities
-from kev_mlx.evaluation.summary import Evaluation
+from kev_mlx.evaluation.summary import Evaluation, run_of
 from kev_mlx.records import Data, ReadOptions
 from kev_mlx.records.answers import read_answers
 from kev_mlx.records.dataset import Dataset, read_labelled, read_records
@@ -109,7 +108,7 @@ def _is_saved(answers: Any) -> bool:
 
 
 def _saved_side(answers: Evaluation | str | Path) -> AnsweredSide:
-    run = answers.run if isinstance(answers, Evaluation) else read_run(Path(answers))
+    run = run_of(answers)
     name = run.model if isinstance(answers, Evaluation) else f"{answers} ({run.model})"
     return AnsweredSide(name, run.rows, run.fingerprint, run.demo, parse_digests(run.seen_digests))
 

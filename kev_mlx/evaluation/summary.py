@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from kev_mlx.evaluation.bootstrap import Estimate, estimate
 from kev_mlx.evaluation.metrics import PooledMetrics, SourceGroups, headline_only, metrics, overall, uniform_metrics
 from kev_mlx.evaluation.questions import QuestionResult, question_result
-from kev_mlx.evaluation.saved import Run
+from kev_mlx.evaluation.saved import Run, read_run
 from kev_mlx.evaluation.scored import ScoredQuestion, indices_by
 from kev_mlx.evaluation.threshold import Recommendation, recommend
 from kev_mlx.records.dataset import Dataset
@@ -69,6 +69,10 @@ class Evaluation:
             "rows": self.run.rows,
         }
         return to_json(figures, indent=2) + b"\n"
+
+
+def run_of(saved: Evaluation | str | Path) -> Run:
+    return saved.run if isinstance(saved, Evaluation) else read_run(Path(saved))
 
 
 def summarize(run: Run, dataset: Dataset | None = None, sources: Sequence[Path] = ()) -> Evaluation:

@@ -27,17 +27,6 @@ def read_sheet(path):
         return list(csv.DictReader(file))
 
 
-@pytest.fixture(scope="module")
-def demo():
-    with kev_mlx.load("demo") as kev:
-        yield kev
-
-
-@pytest.fixture(scope="module")
-def evaluation(demo):
-    return kev_mlx.evaluate(EXPORT, questions=ROUTING, model=demo, order_check=0)
-
-
 @pytest.fixture
 def saved(run, evaluation):
     Path("run.json").write_bytes(evaluation.to_json())

@@ -17,24 +17,13 @@ EXPORT, QUESTIONS = EXAMPLES / "export.csv", EXAMPLES / "routing.json"
 ROWS = [{"subject": "Zoë", "body": "My parcel is late."}, {"subject": "Bill", "body": "I was charged twice."}]
 
 
-@pytest.fixture(scope="module")
-def kev():
-    with kev_mlx.load("demo") as kev:
-        yield kev
-
-
-@pytest.fixture(scope="module")
-def evaluation(kev):
-    return kev_mlx.evaluate(EXPORT, questions=QUESTIONS, model=kev, order_check=0)
-
-
-def test_a_misspelt_keyword_is_named_with_the_right_one(kev, evaluation, tmp_path):
+def test_a_misspelt_keyword_is_named_with_the_right_one(demo, evaluation, tmp_path):
     calls = [
-        lambda **wrong: kev_mlx.evaluate(EXPORT, model=kev, **wrong),
+        lambda **wrong: kev_mlx.evaluate(EXPORT, model=demo, **wrong),
         lambda **wrong: kev_mlx.compare(evaluation, evaluation, **wrong),
-        lambda **wrong: kev_mlx.calibrate(EXPORT, model=kev, **wrong),
-        lambda **wrong: kev_mlx.answer_file(EXPORT, model=kev, **wrong),
-        lambda **wrong: kev_mlx.fit(EXPORT, tmp_path / "out", model=kev, **wrong),
+        lambda **wrong: kev_mlx.calibrate(EXPORT, model=demo, **wrong),
+        lambda **wrong: kev_mlx.answer_file(EXPORT, model=demo, **wrong),
+        lambda **wrong: kev_mlx.fit(EXPORT, tmp_path / "out", model=demo, **wrong),
         lambda **wrong: kev_mlx.train(EXPORT, tmp_path / "out", init_from="demo", **wrong),
     ]
     for call in calls:
@@ -50,8 +39,8 @@ def test_a_model_that_would_not_be_used_is_refused(evaluation):
     assert kev_mlx.compare(evaluation, evaluation, model=None, url=None).same_model  # None leaves an option out
 
 
-def test_a_loaded_model_is_not_taken_for_a_name(kev, tmp_path):
-    for call in (lambda: kev_mlx.load(kev), lambda: kev_mlx.train(EXPORT, tmp_path / "out", init_from=kev)):
+def test_a_loaded_model_is_not_taken_for_a_name(demo, tmp_path):
+    for call in (lambda: kev_mlx.load(demo), lambda: kev_mlx.train(EXPORT, tmp_path / "out", init_from=demo)):
         with pytest.raises(TypeError, match="not Kev"):
             call()
     with pytest.raises(KevError, match=r"as `kev_mlx\.load` returns it"):
@@ -69,18 +58,18 @@ def test_fitting_a_closed_model_says_so(tmp_path):
         kev_mlx.fit(EXPORT, tmp_path / "out", questions=QUESTIONS, model=closed)
 
 
-def test_an_evaluation_stands_for_its_saved_run(kev, evaluation, tmp_path):
+def test_an_evaluation_stands_for_its_saved_run(demo, evaluation, tmp_path):
     (saved := tmp_path / "run.json").write_bytes(evaluation.to_json())
     assert kev_mlx.calibrate(evaluation).figures() == kev_mlx.calibrate(saved).figures()
     with pytest.raises(KevError, match=r"run\.json is a saved run"):
         kev_mlx.calibrate([EXPORT, saved])
     for name, run in (("a.csv", evaluation), ("b.csv", saved)):
-        kev_mlx.answer_file(ROWS, tmp_path / name, questions=QUESTIONS, model=kev, thresholds=run)
+        kev_mlx.answer_file(ROWS, tmp_path / name, questions=QUESTIONS, model=demo, thresholds=run)
     assert (tmp_path / "a.csv").read_bytes() == (tmp_path / "b.csv").read_bytes()
     assert b",automatic," in (tmp_path / "a.csv").read_bytes()
 
 
-def test_answers_print_where_standard_output_takes_only_text(kev):
+def test_answers_print_where_standard_output_takes_only_text(demo):
     with redirect_stdout(io.StringIO()) as printed:
-        kev_mlx.answer_file(ROWS, questions=QUESTIONS, model=kev)
+        kev_mlx.answer_file(ROWS, questions=QUESTIONS, model=demo)
     assert [json.loads(line)["row"] for line in printed.getvalue().splitlines()] == ROWS
